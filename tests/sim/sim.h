@@ -89,9 +89,13 @@ struct LaunchRecord {
   int threads = 0;
   int64_t shared_bytes = 0;
   Counts counts;
+  int64_t longest_warp = 0;  // The most instructions that one warp executed.
   // The kernel's PTX, with how many warps executed each instruction.
   std::vector<std::pair<std::string_view, int64_t>> profile;
 };
+
+// The mangled names of all kernels in the program, sorted.
+std::vector<std::string> LinkedKernels();
 
 // Records each launch that runs from now on, until TakeLaunches().
 void RecordLaunches();

@@ -20,6 +20,15 @@
 
 namespace keel::internal::pair_gather {
 
+// Many threads may set one flag at once.
+KEEL_HOST_DEVICE void SetFlag(int& flag) {
+#ifdef __CUDA_ARCH__
+  *static_cast<volatile int*>(&flag) = 1;
+#else
+  __atomic_store_n(&flag, 1, __ATOMIC_RELAXED);
+#endif
+}
+
 // A pair is near if its squared distance is under this part of |a|^2 + |b|^2. At the threshold the
 // product has lost 7 bits, which leaves the distance good to about 1e-5.
 inline constexpr double kNearRatio = 1.0 / 128;
@@ -44,13 +53,8 @@ struct Band {
     if (!(squared <= both * static_cast<A>(kNearRatio)))
       return metric == Metric::kL2 ? std::sqrt(squared) : squared;
     if (first + r == j) return 0;
-    // Several threads may set one flag.
-#ifdef __CUDA_ARCH__
-    near_rows[first + r] = near_columns[j] = 1;
-#else
-    __atomic_store_n(&near_rows[first + r], 1, __ATOMIC_RELAXED);
-    near_columns[j] = 1;
-#endif
+    SetFlag(near_rows[first + r]);
+    SetFlag(near_columns[j]);
     return -1;
   }
 
@@ -130,7 +134,7 @@ struct MeasureNear {
         [&](int j) {
           const A gap = DirectGap<A>::Of(team, band.metric, band.unit[band.first + r],
                                          band.unit[start + j], band.unit.width);
-          if (team.lane() == 0) gaps[j] = -gap;
+          if (j % team.size() == team.lane()) gaps[j] = -gap;  // The member that tested it.
         });
   }
 
@@ -249,7 +253,9 @@ struct TripletTerms {
     Totals::Side total = {};
     for (int k = 0; k < m.size - 1; ++k) {
       const int positive = classes.Positive(m, k);
-      const A gap = weights[positive], offset = margin;
+      // Only one member touches each weight from here on.
+      const bool owner = positive % team.size() == team.lane();
+      const A gap = team.Sum(owner ? weights[positive] : 0), offset = margin;
       A sum = 0, count = 0;
       KEEL_SIMD(reduction(+ : sum, count))
       for (int j = team.lane(); j < size; j += team.size()) {
@@ -261,8 +267,7 @@ struct TripletTerms {
       }
       count = team.Sum(count);
       total = {total.sum + sum, total.count + count};
-      if (positive % team.size() == team.lane())
-        weights[positive] = count * SlopeAt(band.metric, gap);
+      if (owner) weights[positive] = count * SlopeAt(band.metric, gap);
     }
     const Metric metric = band.metric;
     KEEL_SIMD()

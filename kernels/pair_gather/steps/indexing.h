@@ -132,7 +132,7 @@ struct SumRuns {
   KEEL_STEP void operator()(int64_t item, Team) const {
     const int64_t chunk = item / terms.width, column = item % terms.width, begin = chunk * kChunk;
     const auto carry = [&](int slot, uint64_t key, A sum) {
-      next_keys[2 * chunk + slot] = key;
+      if (column == 0) next_keys[2 * chunk + slot] = key;
       next_sums[(2 * chunk + slot) * terms.width + column] = sum;
     };
     uint64_t current = keys[begin];

@@ -49,6 +49,7 @@ struct ncclComm {
   std::thread::id thread = std::this_thread::get_id();
   bool released = false;
   std::map<std::pair<int, int>, int64_t> made;
+  std::shared_ptr<int> graphs = std::make_shared<int>();  // Shared with each captured call.
 };
 
 namespace {
@@ -119,6 +120,14 @@ void Post(Machine& m, Call call) {
   ncclComm& comm = *call.communicator;
   CUstream_st& stream = m.Stream(call.stream);
   Require(stream.context->gpu == comm.gpu, cudaErrorInvalidResourceHandle);
+  if (stream.capture != nullptr) {
+    stream.capture->nodes.emplace_back([&m, call, holds = comm.graphs](CUstream_st& target) {
+      Call launched = call;
+      launched.stream = &target;
+      Post(m, launched);
+    });
+    return;
+  }
   const bool pair = call.kind == Kind::kPointToPoint;
   const std::pair<int, int> channel =
       pair ? std::pair(call.root, call.receiver) : std::pair(-1, -1);
@@ -196,10 +205,14 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* state) {
   });
 }
 
+// As in NCCL, kernels are told to end at once, but the call returns only when no graph is left that
+// captured the communicator.
 ncclResult_t ncclCommAbort(ncclComm_t comm) {
-  return Locked(__func__, [&](Machine&) {
+  const ncclResult_t result = Locked(__func__, [&](Machine&) {
     Require(!std::exchange(comm->released, true), cudaErrorInvalidValue);
   });
+  while (comm->graphs.use_count() > 1) std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  return result;
 }
 ncclResult_t ncclCommDestroy(ncclComm_t comm) { return ncclCommAbort(comm); }
 

@@ -2,7 +2,8 @@
 //
 // It enforces NCCL's rules: a thread that drives several ranks must use a group, and all ranks must
 // make the same collectives in the same order, with the same counts, types and roots. A collective
-// runs only once every rank's stream has reached it.
+// runs only once every rank's stream has reached it. Ending a communicator waits for the graphs
+// that captured it to be destroyed.
 
 #ifndef KEEL_TESTS_SIM_NCCL_DOUBLE_H_
 #define KEEL_TESTS_SIM_NCCL_DOUBLE_H_

@@ -84,7 +84,7 @@ Lanes<uint64_t> Addresses(const Warp& warp, Operand base, int64_t offset) {
 }
 
 Lanes<uint8_t*> Access(Warp& warp, Space space, Lanes<uint64_t> addresses, uint32_t lanes,
-                       int bytes, Use use, const Lanes<uint32_t>* lengths) {
+                       int bytes, Use use, bool strong, const Lanes<uint32_t>* lengths) {
   Block& block = warp.block;
   Lanes<uint8_t*> pointers;
   uint32_t global = 0, shared = 0;
@@ -102,7 +102,7 @@ Lanes<uint8_t*> Access(Warp& warp, Space space, Lanes<uint64_t> addresses, uint3
     }
     if (where == Space::kShared) {
       shared |= 1U << lane;
-      pointers[lane] = block.shared.Access(warp.thread(lane), address, bytes, use);
+      pointers[lane] = block.shared.Access(block.barriers, warp.thread(lane), address, bytes, use);
     } else if (where == Space::kParam) {
       pointers[lane] = Within(block.parameters, 0, block.parameters.size(), address, bytes);
     } else if (where == Space::kLocal) {
@@ -111,8 +111,9 @@ Lanes<uint8_t*> Access(Warp& warp, Space space, Lanes<uint64_t> addresses, uint3
       pointers[lane] = Within(warp.local, lane * size, size, address, bytes);
     } else {
       global |= 1U << lane;
-      pointers[lane] =
-          Global(block, address, lengths ? static_cast<int>((*lengths)[lane]) : bytes, use);
+      const int length = lengths ? static_cast<int>((*lengths)[lane]) : bytes;
+      pointers[lane] = Global(block, address, length, use);
+      block.history.Record(block.barriers, warp.thread(lane), address, length, use, strong);
     }
   });
   if (block.count_traffic && shared != 0) CountWavefronts(block.counts, addresses, shared, bytes);

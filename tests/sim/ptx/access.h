@@ -9,14 +9,13 @@
 
 namespace keel::sim {
 
-using Use = SharedMemory::Use;
-
 Lanes<uint64_t> Addresses(const Warp& warp, Operand base, int64_t offset);
 
 // Each of `lanes` accesses `bytes` at its address, which must be aligned to `bytes`. If `lengths`
-// is given, a lane reads only that many of them.
+// is given, a lane reads only that many of them. For `strong`, see Visit.
 Lanes<uint8_t*> Access(Warp& warp, Space space, Lanes<uint64_t> addresses, uint32_t lanes,
-                       int bytes, Use use, const Lanes<uint32_t>* lengths = nullptr);
+                       int bytes, Use use, bool strong = false,
+                       const Lanes<uint32_t>* lengths = nullptr);
 
 }  // namespace keel::sim
 

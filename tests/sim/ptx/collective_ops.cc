@@ -143,7 +143,7 @@ Handler DecodeSynchronous(Statement& s, Instruction& instruction) {
     instruction.flow = warp_only ? Flow::kWarpSync : Flow::kBarrier;
     if (warp_only) instruction.members = s.At(0);
     if (s.operands() != 1) return nullptr;
-    return [](Warp& warp, const Instruction&) { warp.block.shared.WarpBarrier(warp.index); };
+    return [](Warp& warp, const Instruction&) { warp.block.barriers.SyncWarp(warp.index); };
   }
   instruction.flow = Flow::kCollective;
   if (op == "mma" && s.Take("aligned")) return DecodeMma(s, instruction);

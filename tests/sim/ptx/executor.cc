@@ -39,6 +39,7 @@ class Scheduler {
     alive_ = kAllLanes >> std::max(0, 32 - (geometry.threads() - warp_.thread(0)));
     paths_ = {{0, alive_}};
     warp_.copies.clear();
+    executed_ = 0;
   }
 
   // Returns the barrier's place in the code, or kExited.
@@ -51,7 +52,13 @@ class Scheduler {
       }
       const Path path = *next;
       next = paths_.erase(next);
-      if (Run(path, next == paths_.end() ? std::numeric_limits<int>::max() : next->pc)) return pc_;
+      Block& block = warp_.block;
+      const int64_t before = block.counts.warp_instructions;
+      const bool at_barrier =
+          Run(path, next == paths_.end() ? std::numeric_limits<int>::max() : next->pc);
+      executed_ += block.counts.warp_instructions - before;
+      block.longest_warp = std::max(block.longest_warp, executed_);
+      if (at_barrier) return pc_;
     }
     return kExited;
   }
@@ -91,7 +98,7 @@ class Scheduler {
         throw Violation{"divergent barrier or warp collective"};
       path = {path.pc + 1, path.lanes};
     }
-    warp_.block.shared.WarpBarrier(warp_.index);
+    warp_.block.barriers.SyncWarp(warp_.index);
   }
 
   uint32_t Needed(const Instruction& instruction) const {
@@ -154,6 +161,7 @@ class Scheduler {
   std::vector<Path> paths_;  // By pc.
   uint32_t alive_ = 0;
   int pc_ = 0;
+  int64_t executed_ = 0;
 };
 
 }  // namespace
@@ -170,11 +178,12 @@ int64_t Execute(const Program& program, const Geometry& geometry, const BlockFil
   for (int64_t index = 0; index < geometry.blocks(); ++index) {
     if (keep && !keep(program.name, index, geometry.blocks())) continue;
     ++run;
+    block.barriers.StartBlock();
     block.shared.Reset(geometry.shared_bytes, foreign);
     block.sectors_read.clear();
     block.sectors_written.clear();
     for (Scheduler& warp : warps) warp.Start(geometry, index);
-    for (int barrier = 0; barrier != Scheduler::kExited; block.shared.BlockBarrier()) {
+    for (int barrier = 0; barrier != Scheduler::kExited; block.barriers.SyncBlock()) {
       barrier = Scheduler::kExited;
       for (Scheduler& warp : warps) {
         try {

@@ -13,7 +13,7 @@ using Handler = Instruction::Handler;
 
 Lanes<uint8_t*> Resolve(Warp& warp, const Instruction& i, size_t elements, Use use) {
   return Access(warp, i.space, Addresses(warp, i.address, i.offset), warp.mask,
-                i.bytes * static_cast<int>(elements), use);
+                i.bytes * static_cast<int>(elements), use, i.strong);
 }
 
 template <typename T>
@@ -90,7 +90,7 @@ void CopyAsync(Warp& warp, const Instruction& instruction) {
     readers |= uint32_t{lengths[lane] > 0} << lane;
   });
   const Lanes<uint8_t*> from =
-      Access(warp, Space::kGlobal, sources, readers, bytes, Use::kRead, &lengths);
+      Access(warp, Space::kGlobal, sources, readers, bytes, Use::kRead, false, &lengths);
   const Lanes<uint64_t> targets = Addresses(warp, instruction.address, instruction.offset);
   const Lanes<uint8_t*> to =
       Access(warp, Space::kShared, targets, warp.mask, bytes, Use::kAsyncWrite);
@@ -113,7 +113,8 @@ void WaitGroup(Warp& warp, const Instruction& instruction) {
         copy.group >= warp.committed_groups[copy.lane] - instruction.option) {
       return false;
     }
-    warp.block.shared.Complete(warp.thread(copy.lane), copy.address, copy.bytes);
+    warp.block.shared.Complete(warp.block.barriers, warp.thread(copy.lane), copy.address,
+                               copy.bytes);
     return true;
   });
 }
@@ -146,9 +147,10 @@ void DecodeMemory(Statement& s, Instruction& instruction) {
   const std::string_view op = s.opcode();
   if (op == "cp" && s.Take("async")) instruction.run = DecodeAsync(s, instruction);
   if (op != "ld" && op != "st" && op != "atom" && op != "red" && op != "membar") return;
-  // One warp runs at a time, so every ordering holds, and there are no caches to hint at.
-  while (!s.TakeAny({"volatile", "relaxed", "acquire", "release", "cta", "gl", "gpu", "sys", "nc",
-                     "ca", "cg", "cs", "L2::128B", "v2", "v4"})
+  instruction.strong = !s.TakeAny({"volatile", "relaxed", "acquire", "release"}).empty() ||
+                       op == "atom" || op == "red";
+  // One warp runs at a time, so every scope holds, and there are no caches to hint at.
+  while (!s.TakeAny({"cta", "gl", "gpu", "sys", "nc", "ca", "cg", "cs", "L2::128B", "v2", "v4"})
               .empty()) {
   }
   if (op == "membar") {

@@ -47,7 +47,7 @@ struct Instruction {
   Handler run = nullptr;
   Flow flow = Flow::kPlain;
   Space space = Space::kGeneric;
-  bool is_fma = false, is_special = false;
+  bool is_fma = false, is_special = false, strong = false;
   int bytes = 0;   // Of one element in memory.
   int option = 0;  // The handler's own, or a branch's target.
   int64_t offset = 0;

@@ -13,6 +13,7 @@
 
 #include "tests/sim/ptx/global_memory.h"
 #include "tests/sim/ptx/program.h"
+#include "tests/sim/ptx/races.h"
 #include "tests/sim/ptx/shared_memory.h"
 #include "tests/sim/sim.h"
 
@@ -36,7 +37,10 @@ struct Block {
   bool count_traffic = false;
   std::vector<uint8_t> parameters;
   SharedMemory shared;
+  Barriers barriers;
+  GlobalHistory history;
   Counts counts;
+  int64_t longest_warp = 0;
   std::vector<int64_t> executions;  // By instruction.
   std::unordered_set<uint64_t> sectors_read, sectors_written;
   Allocation* recent = nullptr;

@@ -1,6 +1,4 @@
-// Devices, contexts and errors: the runtime's calls, the driver's, and NVML's.
-
-#include <cuda.h>
+// Devices, contexts and errors: the runtime's calls and NVML's.
 
 #include <algorithm>
 #include <cstring>
@@ -17,63 +15,6 @@ using namespace keel::sim;  // NOLINT(google-build-using-namespace): these must 
 namespace {
 
 constexpr int kL2Bytes = 1 << 20;  // Small, since benchmarks read through it.
-
-cudaError_t DeviceGet(int* device, int ordinal) {
-  return DriverCall("cuDeviceGet", [&](Machine& m) { *device = m.gpu(ordinal).primary.gpu; });
-}
-
-cudaError_t RetainPrimary(CUctx_st** context, int device) {
-  return DriverCall("cuDevicePrimaryCtxRetain", [&](Machine& m) { *context = m.Activate(device); });
-}
-
-cudaError_t PrimaryState(int device, unsigned* /*flags*/, int* active) {
-  return DriverCall("cuDevicePrimaryCtxGetState",
-                    [&](Machine& m) { *active = m.gpu(device).active; });
-}
-
-cudaError_t PushCurrent(CUctx_st* context) {
-  return DriverCall("cuCtxPushCurrent",
-                    [&](Machine&) { ThisThread().contexts.push_back(context); });
-}
-
-cudaError_t PopCurrent(CUctx_st** context) {
-  const auto pop = [&](Machine&) {
-    Require(!ThisThread().contexts.empty(), cudaErrorDeviceUninitialized);
-    *context = ThisThread().contexts.back();
-    ThisThread().contexts.pop_back();
-  };
-  return DriverCall("cuCtxPopCurrent", pop, CallKind::kRelease);
-}
-
-cudaError_t ContextDevice(int* device) {
-  return DriverCall("cuCtxGetDevice", [&](Machine&) {
-    Require(!ThisThread().contexts.empty(), cudaErrorDeviceUninitialized);
-    *device = ThisThread().contexts.back()->gpu;
-  });
-}
-
-cudaError_t StreamContext(cudaStream_t stream, CUctx_st** context) {
-  return DriverCall("cuStreamGetCtx", [&](Machine& m) { *context = m.Stream(stream).context; });
-}
-
-// An unknown pointer is no error here: its attributes are zero.
-cudaError_t PointerAttributes(unsigned count, const CUpointer_attribute* names, void** values,
-                              uint64_t address) {
-  return DriverCall("cuPointerGetAttributes", [&](Machine& m) {
-    const Allocation* allocation = m.memory.Find(address);
-    for (unsigned i = 0; i < count; ++i) {
-      int& value = *static_cast<int*>(values[i]) = 0;
-      if (allocation == nullptr || names[i] == CU_POINTER_ATTRIBUTE_IS_MANAGED) continue;
-      if (names[i] == CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL) {
-        value = std::max(allocation->gpu, 0);
-      } else if (names[i] == CU_POINTER_ATTRIBUTE_MEMORY_TYPE) {
-        value = allocation->gpu < 0 ? CU_MEMORYTYPE_HOST : CU_MEMORYTYPE_DEVICE;
-      } else {
-        Unsupported(absl::StrCat("pointer attribute ", names[i]));
-      }
-    }
-  });
-}
 
 std::pair<const char*, const char*> Describe(cudaError_t error) {
 #define KEEL_SIM_ERROR(name, text) \
@@ -117,21 +58,9 @@ cudaError_t cudaDriverGetVersion(int* version) {
   return cudaSuccess;
 }
 
-cudaError_t cudaGetDriverEntryPointByVersion(const char* name, void** function, unsigned,
-                                             unsigned long long, cudaDriverEntryPointQueryResult*) {
-  return RuntimeCall(__func__, [&](Machine&) {
-    const std::map<std::string_view, void*> functions = {
-        {"cuDeviceGet", reinterpret_cast<void*>(DeviceGet)},
-        {"cuDevicePrimaryCtxRetain", reinterpret_cast<void*>(RetainPrimary)},
-        {"cuDevicePrimaryCtxGetState", reinterpret_cast<void*>(PrimaryState)},
-        {"cuCtxPushCurrent", reinterpret_cast<void*>(PushCurrent)},
-        {"cuCtxPopCurrent", reinterpret_cast<void*>(PopCurrent)},
-        {"cuCtxGetDevice", reinterpret_cast<void*>(ContextDevice)},
-        {"cuStreamGetCtx", reinterpret_cast<void*>(StreamContext)},
-        {"cuPointerGetAttributes", reinterpret_cast<void*>(PointerAttributes)}};
-    if (!functions.contains(name)) Unsupported(name);
-    *function = functions.at(name);
-  });
+cudaError_t cudaRuntimeGetVersion(int* version) {
+  *version = CUDART_VERSION;
+  return cudaSuccess;
 }
 
 cudaError_t cudaGetDeviceCount(int* count) {
@@ -165,6 +94,9 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int ordinal) {
     properties->pciBusID = 0x1A + 0x10 * gpu.smi_index;
     properties->totalGlobalMem = gpu.spec.memory_bytes;
     properties->l2CacheSize = kL2Bytes;
+    properties->multiProcessorCount = gpu.multiprocessors();
+    properties->warpSize = 32;
+    properties->maxThreadsPerBlock = 1024;
     properties->major = gpu.spec.compute_capability / 10;
     properties->minor = gpu.spec.compute_capability % 10;
   });

@@ -3,8 +3,10 @@
 #include <algorithm>
 #include <cstring>
 #include <optional>
+#include <span>
 #include <unordered_map>
 
+#include "absl/strings/str_cat.h"
 #include "tests/sim/ptx/decoder.h"
 #include "tests/sim/ptx/executor.h"
 #include "tests/sim/runtime/machine.h"
@@ -22,8 +24,9 @@ struct Module {
 };
 
 struct Kernel {
-  const Module* module;
+  const char* fat_binary;  // Parsed on first use, since PyTorch registers thousands.
   const char* name;
+  std::optional<Module> module;
   std::map<int, Program> programs;          // By PTX architecture, decoded on first use.
   std::map<int, int> dynamic_shared_limit;  // By GPU: function attributes are per device.
 };
@@ -70,12 +73,14 @@ struct Loaded {
 Loaded Load(Machine& m, const void* function) {
   Require(Kernels().contains(function), cudaErrorInvalidDeviceFunction);
   Kernel& kernel = Kernels().at(function);
+  if (!kernel.module) kernel.module = ParseFatBinary(kernel.fat_binary);
   const int ordinal = m.Current().gpu, capability = m.gpu(ordinal).spec.compute_capability;
   auto code = kernel.module->ptx.upper_bound(capability);
   if (code == kernel.module->ptx.begin()) {
     for (int cubin : kernel.module->cubins) {
       if (cubin / 10 == capability / 10 && cubin <= capability) {
-        Unsupported("machine code; add a compute_XX for this GPU to --//:cuda_archs");
+        Unsupported(absl::StrCat("the machine code of ", kernel.name,
+                                 "; add a compute_XX for this GPU to --//:cuda_archs"));
       }
     }
     throw Failure{cudaErrorNoKernelImageForDevice};
@@ -102,7 +107,7 @@ void Run(const Program& program, const Geometry& geometry, int gpu,
   const int64_t run = Execute(program, geometry, m.block_filter, block);
   if (m.recording) {
     m.launches.push_back({program.name, gpu, geometry.blocks(), run, geometry.threads(),
-                          geometry.shared_bytes, block.counts});
+                          geometry.shared_bytes, block.counts, block.longest_warp});
     for (size_t i = 0; i < program.code.size(); ++i) {
       m.launches.back().profile.emplace_back(program.code[i].text, block.executions[i]);
     }
@@ -117,6 +122,13 @@ struct Configuration {
 thread_local std::vector<Configuration> configurations;
 
 }  // namespace
+
+std::vector<std::string> keel::sim::LinkedKernels() {
+  std::vector<std::string> names;
+  for (const auto& [function, kernel] : Kernels()) names.emplace_back(kernel.name);
+  std::ranges::sort(names);
+  return names;
+}
 
 extern "C" {
 
@@ -147,8 +159,18 @@ cudaError_t cudaLaunchKernel(const void* function, dim3 grid, dim3 block, void**
 
 cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* config, const void* function,
                                 void** arguments) {
+  // Clusters, cooperative launches and overlap with the previous kernel change what is correct.
+  for (const cudaLaunchAttribute& attribute : std::span(config->attrs, config->numAttrs)) {
+    if (attribute.id != cudaLaunchAttributeIgnore && attribute.id != cudaLaunchAttributePriority)
+      Unsupported(absl::StrCat("launch attribute ", attribute.id));
+  }
   return cudaLaunchKernel(function, config->gridDim, config->blockDim, arguments,
                           config->dynamicSmemBytes, config->stream);
+}
+
+cudaError_t cudaLaunchHostFunc(cudaStream_t stream, cudaHostFn_t function, void* data) {
+  return RuntimeCall(__func__,
+                     [&](Machine& m) { m.Enqueue(m.Stream(stream), {[=] { function(data); }}); });
 }
 
 cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, const void* function) {
@@ -182,15 +204,11 @@ cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int* blocks, 
 
 // NOLINTBEGIN(bugprone-reserved-identifier): nvcc chose these names.
 
-void** __cudaRegisterFatBinary(void* wrapper) {
-  static auto& modules = *new std::deque<Module>;
-  return reinterpret_cast<void**>(
-      &modules.emplace_back(ParseFatBinary(static_cast<const char*>(wrapper))));
-}
+void** __cudaRegisterFatBinary(void* wrapper) { return static_cast<void**>(wrapper); }
 
 void __cudaRegisterFunction(void** module, const char* function, char*, const char* name, int,
                             void*, void*, void*, void*, int*) {
-  Kernels()[function] = {reinterpret_cast<const Module*>(module), name};
+  Kernels()[function] = {reinterpret_cast<const char*>(module), name};
 }
 
 void __cudaRegisterFatBinaryEnd(void**) {}

@@ -108,6 +108,7 @@ CUstream_st& Machine::Stream(cudaStream_t handle) {
     return *gpu(ordinal).default_stream;
   }
   if (handle == cudaStreamPerThread) Unsupported("the per-thread default stream");
+  if (handle->destroyed) violations.emplace_back("a stream was used after it was destroyed");
   Require(!handle->destroyed, cudaErrorInvalidResourceHandle);
   return *handle;
 }
@@ -117,7 +118,10 @@ void Machine::Enqueue(CUstream_st& stream, CUstream_st::Task task) {
   Require(owner.sticky == cudaSuccess, owner.sticky);
   if (stream.capture != nullptr) {
     Require(!stream.capture->invalidated, cudaErrorStreamCaptureInvalidated);
-    if (task.run) stream.capture->work.push_back(std::move(task.run));
+    if (task.run) {
+      stream.capture->nodes.emplace_back(
+          [this, run = std::move(task.run)](CUstream_st& target) { Enqueue(target, {run}); });
+    }
     return;
   }
   if (&stream == owner.default_stream) {
@@ -195,6 +199,7 @@ void Machine::ForbidDuringAnyCapture() {
 }
 
 void Machine::Violate(int ordinal, const std::string& message) {
+  absl::FPrintF(stderr, "simulated cuda:%d: %s\n", ordinal, message);  // A crash may follow.
   violations.push_back(message);
   gpu(ordinal).sticky = message.starts_with("the kernel trapped") ? cudaErrorLaunchFailure
                         : message.starts_with("misaligned")       ? cudaErrorMisalignedAddress

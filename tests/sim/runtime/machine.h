@@ -25,7 +25,11 @@ struct CUctx_st {
 };
 
 struct CUgraph_st {
-  std::vector<std::function<void()>> work;
+  // Each queues one node on the stream that the graph is launched in.
+  std::vector<std::function<void(CUstream_st&)>> nodes;
+  // Shared with the graph's executables, if it allocates. CUDA then allows only one at a time.
+  std::shared_ptr<int> memory_nodes;
+  uint64_t id = 0;
   std::vector<CUstream_st*> streams;  // Being captured; the origin first.
   cudaStreamCaptureMode mode;
   std::thread::id thread;

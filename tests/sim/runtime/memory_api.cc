@@ -125,6 +125,24 @@ cudaError_t cudaHostAlloc(void** pointer, size_t bytes, unsigned /*flags*/) {
 cudaError_t cudaFree(void* pointer) { return Free(__func__, pointer); }
 cudaError_t cudaFreeHost(void* pointer) { return Free(__func__, pointer); }
 
+cudaError_t cudaMemGetInfo(size_t* free, size_t* total) {
+  return RuntimeCall(__func__, [&](Machine& m) {
+    const Gpu& gpu = m.gpu(m.Current().gpu);
+    *total = gpu.spec.memory_bytes;
+    *free = gpu.spec.memory_bytes - gpu.bytes_in_use;
+  });
+}
+
+cudaError_t cudaPointerGetAttributes(cudaPointerAttributes* attributes, const void* pointer) {
+  return RuntimeCall(__func__, [&](Machine& m) {
+    const Allocation* allocation = m.memory.Find(Address(pointer));
+    *attributes = {.type = cudaMemoryTypeUnregistered, .device = cudaInvalidDeviceId};
+    if (allocation == nullptr) return;
+    attributes->type = allocation->gpu < 0 ? cudaMemoryTypeHost : cudaMemoryTypeDevice;
+    attributes->device = std::max(allocation->gpu, 0);
+  });
+}
+
 cudaError_t cudaMemPoolCreate(cudaMemPool_t* pool, const cudaMemPoolProps* properties) {
   return RuntimeCall(__func__, [&](Machine& m) {
     m.ForbidDuringAnyCapture();
@@ -154,6 +172,7 @@ cudaError_t cudaMallocFromPoolAsync(void** pointer, size_t bytes, cudaMemPool_t 
     Allocation& allocation = Allocate(m, pool->gpu, bytes, pointer);
     allocation.live = false;
     allocation.pooled = true;
+    if (stream.capture != nullptr) stream.capture->memory_nodes = std::make_shared<int>();
     m.Enqueue(stream, {[&allocation] { allocation.live = true; }});
   });
 }

@@ -1,5 +1,6 @@
 // Streams, events and graphs.
 
+#include "tests/sim/ptx/program.h"
 #include "tests/sim/runtime/machine.h"
 
 using namespace keel::sim;  // NOLINT(google-build-using-namespace): these must be global.
@@ -11,7 +12,7 @@ struct CUevent_st {
 };
 
 struct CUgraphExec_st {
-  std::vector<std::function<void()>> work;
+  CUgraph_st graph;
 };
 
 namespace {
@@ -36,6 +37,19 @@ cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned flags) {
     *stream = &m.NewStream(m.Current(), (flags & cudaStreamNonBlocking) == 0);
     ++m.live_resources;
   });
+}
+
+// Priorities change no order that a program may rely on, so there is only one.
+cudaError_t cudaDeviceGetStreamPriorityRange(int* least, int* greatest) {
+  return RuntimeCall(__func__, [&](Machine&) { *least = *greatest = 0; });
+}
+
+cudaError_t cudaStreamCreateWithPriority(cudaStream_t* stream, unsigned flags, int /*priority*/) {
+  return cudaStreamCreateWithFlags(stream, flags);
+}
+
+cudaError_t cudaStreamGetPriority(cudaStream_t /*stream*/, int* priority) {
+  return RuntimeCall(__func__, [&](Machine&) { *priority = 0; });
 }
 
 cudaError_t cudaStreamDestroy(cudaStream_t stream) {
@@ -95,6 +109,11 @@ cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t handle) {
   });
 }
 
+cudaError_t cudaEventRecordWithFlags(cudaEvent_t event, cudaStream_t stream, unsigned flags) {
+  if (flags != cudaEventRecordDefault) Unsupported("external events");
+  return cudaEventRecord(event, stream);
+}
+
 cudaError_t cudaStreamWaitEvent(cudaStream_t handle, cudaEvent_t event, unsigned /*flags*/) {
   return RuntimeCall(__func__, [&](Machine& m) {
     CUstream_st& stream = m.Stream(handle);
@@ -142,13 +161,29 @@ cudaError_t cudaStreamIsCapturing(cudaStream_t handle, cudaStreamCaptureStatus* 
   });
 }
 
+#if CUDART_VERSION >= 13000  // The only one that PyTorch is tested with.
+cudaError_t cudaStreamGetCaptureInfo(cudaStream_t handle, cudaStreamCaptureStatus* status,
+                                     unsigned long long* id, cudaGraph_t* graph,
+                                     const cudaGraphNode_t** dependencies,
+                                     const cudaGraphEdgeData** /*edges*/, size_t* /*count*/) {
+  if (dependencies != nullptr) Unsupported("handles of graph nodes");
+  if (const cudaError_t error = cudaStreamIsCapturing(handle, status)) return error;
+  return RuntimeCall(__func__, [&](Machine& m) {
+    CUgraph_st* capture = m.Stream(handle).capture;
+    if (id != nullptr) *id = capture != nullptr ? capture->id : 0;
+    if (graph != nullptr) *graph = capture;
+  });
+}
+#endif
+
 cudaError_t cudaStreamBeginCapture(cudaStream_t handle, cudaStreamCaptureMode mode) {
   return RuntimeCall(__func__, [&](Machine& m) {
     Require(handle != nullptr && handle != cudaStreamLegacy, cudaErrorStreamCaptureUnsupported);
     CUstream_st& stream = m.Stream(handle);
     Require(stream.capture == nullptr, cudaErrorIllegalState);
-    stream.capture =
-        new CUgraph_st{.streams = {&stream}, .mode = mode, .thread = std::this_thread::get_id()};
+    static uint64_t captures = 0;
+    stream.capture = new CUgraph_st{
+        .id = ++captures, .streams = {&stream}, .mode = mode, .thread = std::this_thread::get_id()};
     m.captures.insert(stream.capture);
   });
 }
@@ -167,12 +202,25 @@ cudaError_t cudaStreamEndCapture(cudaStream_t handle, cudaGraph_t* graph) {
 
 cudaError_t cudaGraphInstantiate(cudaGraphExec_t* executable, cudaGraph_t graph,
                                  unsigned long long) {
-  return RuntimeCall(__func__, [&](Machine&) { *executable = new CUgraphExec_st{graph->work}; });
+  return RuntimeCall(__func__, [&](Machine&) {
+    Require(graph->memory_nodes.use_count() <= 1, cudaErrorNotSupported);
+    *executable = new CUgraphExec_st{*graph};
+  });
+}
+
+cudaError_t cudaGraphInstantiateWithFlags(cudaGraphExec_t* executable, cudaGraph_t graph,
+                                          unsigned long long flags) {
+  return cudaGraphInstantiate(executable, graph, flags);
+}
+
+cudaError_t cudaGraphGetNodes(cudaGraph_t graph, cudaGraphNode_t* nodes, size_t* count) {
+  if (nodes != nullptr) Unsupported("handles of graph nodes");
+  return RuntimeCall(__func__, [&](Machine&) { *count = graph->nodes.size(); });
 }
 
 cudaError_t cudaGraphLaunch(cudaGraphExec_t executable, cudaStream_t stream) {
   return RuntimeCall(__func__, [&](Machine& m) {
-    for (const std::function<void()>& run : executable->work) m.Enqueue(m.Stream(stream), {run});
+    for (const auto& node : executable->graph.nodes) node(m.Stream(stream));
   });
 }
 

@@ -35,8 +35,8 @@ class Checks : public ::testing::Test {
                             stream);
   }
 
-  std::vector<std::string> Violations(const char* name, bool bug) {
-    EXPECT_EQ(Launch(name, bug), cudaSuccess);
+  std::vector<std::string> Violations(const char* name, bool bug, int blocks = 1) {
+    EXPECT_EQ(Launch(name, bug, nullptr, blocks), cudaSuccess);
     const cudaError_t error = cudaDeviceSynchronize();
     std::vector<std::string> violations = TakeViolations();
     EXPECT_EQ(error == cudaSuccess, violations.empty());
@@ -65,6 +65,8 @@ TEST_F(Checks, CatchesBugsInKernels) {
       {"ReadAfterWrite", "race with an earlier write"},
       {"WriteAfterRead", "race with an earlier read"},
       {"WarpRace", "race"},
+      {"LanesRace", "global-memory race with an earlier read by another lane"},
+      {"WarpsRace", "global-memory race with an earlier write by another warp"},
       {"UnwrittenShared", "uninitialised"},
       {"DivergentBarrier", "divergent barrier"},
       {"EarlyRead", "before the wait"},
@@ -74,6 +76,34 @@ TEST_F(Checks, CatchesBugsInKernels) {
     EXPECT_THAT(Violations(kernel, true),
                 ElementsAre(AllOf(HasSubstr(message), HasSubstr(kernel))));
   }
+}
+
+TEST_F(Checks, CatchesRacesBetweenBlocks) {
+  EXPECT_THAT(Violations("BlocksRace", false, 2), IsEmpty());
+  EXPECT_THAT(Violations("BlocksRace", true, 2), ElementsAre(HasSubstr("write by another block")));
+  EXPECT_THAT(Violations("Increment", false, 2), ElementsAre(HasSubstr("by another block")));
+}
+
+TEST_F(Checks, RefusesLaunchAttributesThatItDoesNotModel) {
+  bool bug = false;
+  void* arguments[] = {&data, &bug};
+  cudaLaunchAttribute attribute{.id = cudaLaunchAttributePriority};
+  const cudaLaunchConfig_t config{.gridDim = 1, .blockDim = 64, .attrs = &attribute, .numAttrs = 1};
+  const auto* kernel = reinterpret_cast<void*>(Planted("Increment"));
+  EXPECT_EQ(cudaLaunchKernelExC(&config, kernel, arguments), cudaSuccess);
+  EXPECT_EQ(First(nullptr), 1);
+  for (const auto id : {cudaLaunchAttributeClusterDimension, cudaLaunchAttributeCooperative,
+                        cudaLaunchAttributeProgrammaticStreamSerialization}) {
+    attribute.id = id;
+    EXPECT_DEATH(cudaLaunchKernelExC(&config, kernel, arguments), "launch attribute");
+  }
+}
+
+TEST_F(Checks, CatchesAStreamThatIsGone) {
+  cudaStream_t stream = NewStream();
+  cudaStreamDestroy(stream);
+  EXPECT_NE(cudaStreamSynchronize(stream), cudaSuccess);
+  EXPECT_THAT(TakeViolations(), ElementsAre(HasSubstr("after it was destroyed")));
 }
 
 TEST_F(Checks, CatchesMemoryThatIsForeignUnwrittenFreedOrTheHosts) {
@@ -189,6 +219,7 @@ TEST_F(Checks, Counts) {
     EXPECT_EQ(counts.fmas, 64);
     EXPECT_EQ(counts.special_functions, 64);
     EXPECT_EQ(counts.thread_instructions, counts.warp_instructions * 32);
+    EXPECT_EQ(launches.at(0).longest_warp, counts.warp_instructions / 2);
     EXPECT_EQ(counts.global_bytes, 256);
     EXPECT_EQ(counts.global_bytes_by_16, 0);
     EXPECT_EQ(counts.sectors_read, bug ? 16 : 8);

@@ -7,7 +7,9 @@ namespace {
 
 __global__ void Increment(float* data, bool bug) { data[threadIdx.x + (bug ? 65 : 0)] += 1; }
 
-__global__ void Misaligned(float* data, bool bug) { *reinterpret_cast<float4*>(data + bug) = {}; }
+__global__ void Misaligned(float* data, bool bug) {
+  if (threadIdx.x == 0) *reinterpret_cast<float4*>(data + bug) = {};
+}
 
 __global__ void ReadAfterWrite(float* data, bool bug) {
   __shared__ float tile[64];
@@ -30,6 +32,27 @@ __global__ void WarpRace(float* data, bool bug) {
   tile[threadIdx.x] = data[threadIdx.x];
   if (!bug) __syncwarp();
   data[threadIdx.x] = tile[threadIdx.x ^ 1];
+}
+
+// In place, as cross-entropy's gradient is written. A shuffle orders no memory.
+__global__ void LanesRace(float* data, bool bug) {
+  const float other = __shfl_xor_sync(~0U, data[threadIdx.x ^ 1], 2);
+  if (!bug) __syncwarp();
+  data[threadIdx.x] = other;
+}
+
+__global__ void WarpsRace(float* data, bool bug) {
+  data[threadIdx.x] = 1;
+  bug ? __syncwarp() : __syncthreads();
+  data[64 + threadIdx.x] = data[threadIdx.x % 32];
+}
+
+// For two blocks. Neighbouring halves of a word are different places.
+__global__ void BlocksRace(float* data, bool bug) {
+  auto* halves = reinterpret_cast<unsigned short*>(data);
+  halves[2 * threadIdx.x + blockIdx.x] = 1;
+  __syncthreads();
+  atomicAdd(reinterpret_cast<unsigned*>(data + 64), halves[blockIdx.x * !bug]);
 }
 
 __global__ void UnwrittenShared(float* data, bool bug) {
@@ -80,6 +103,9 @@ PlantedKernel Planted(std::string_view name) {
   KEEL_PLANTED(ReadAfterWrite);
   KEEL_PLANTED(WriteAfterRead);
   KEEL_PLANTED(WarpRace);
+  KEEL_PLANTED(LanesRace);
+  KEEL_PLANTED(WarpsRace);
+  KEEL_PLANTED(BlocksRace);
   KEEL_PLANTED(UnwrittenShared);
   KEEL_PLANTED(DivergentBarrier);
   KEEL_PLANTED(EarlyRead);

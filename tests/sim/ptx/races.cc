@@ -1,0 +1,32 @@
+#include "tests/sim/ptx/races.h"
+
+#include "absl/strings/str_format.h"
+#include "tests/sim/ptx/program.h"
+
+namespace keel::sim {
+
+const char* Barriers::Describe(const Visit& earlier, const Visit& visit, bool wrote) const {
+  if (earlier.time < block_started_)
+    return wrote ? "an earlier write by another block" : "an earlier read by another block";
+  if (SameWarp(earlier, visit))
+    return wrote ? "an earlier write by another lane" : "an earlier read by another lane";
+  return wrote ? "an earlier write by another warp" : "an earlier read by another warp";
+}
+
+void GlobalHistory::Record(const Barriers& barriers, int thread, uint64_t address, int bytes,
+                           Use use, bool strong) {
+  if (address / kPageBytes != recent_number_) {
+    recent_number_ = address / kPageBytes;
+    recent_ = &pages_[recent_number_];
+  }
+  const Visit visit = barriers.Now(thread, bytes == 1 ? 1 << address % 2 : 3, strong);
+  History* place = &(*recent_)[address % kPageBytes / 2];
+  for (const History* end = place + (bytes + 1) / 2; place < end; ++place) {
+    if (const char* other = barriers.Record(*place, visit, use != Use::kRead)) {
+      throw Violation{
+          absl::StrFormat("global-memory race with %s: thread %d at %#x", other, thread, address)};
+    }
+  }
+}
+
+}  // namespace keel::sim

@@ -112,6 +112,34 @@ TEST(Ranks, ALostRankGivesAnErrorWithinTheTimeout) {
             absl::StatusCode::kDeadlineExceeded, {"One was lost"}));
 }
 
+TEST(Ranks, TheTimeoutHoldsWhileACapturedGraphLives) {
+  Workbench one(Device::Cuda(1)), two(Device::Cuda(2));
+  Group group = Must(CreateNcclGroup({Device::Cuda(1), Device::Cuda(2)},
+                                     {.timeout = std::chrono::milliseconds(100)}));
+  const TensorView values[] = {one.Put(kF32, {}, {1}), two.Put(kF32, {}, {2})};
+  cudaGraph_t graphs[2] = {};
+  cudaGraphExec_t executables[2] = {};
+  for (int m : {0, 1})
+    cudaStreamBeginCapture(group.context(m).stream(), cudaStreamCaptureModeGlobal);
+  ASSERT_OK(group.ranks().Exchange({{Transfer::Kind::kAllReduce, 0, values[0], values[0]},
+                                    {Transfer::Kind::kAllReduce, 1, values[1], values[1]}}));
+  for (int m : {0, 1}) {
+    ASSERT_EQ(cudaStreamEndCapture(group.context(m).stream(), &graphs[m]), cudaSuccess);
+    cudaGraphInstantiate(&executables[m], graphs[m], 0);
+    cudaGraphLaunch(executables[m], group.context(m).stream());
+  }
+  ASSERT_OK(group.Synchronize());
+  EXPECT_EQ(two.Scalar(values[1]), 3);
+
+  cudaGraphLaunch(executables[1], group.context(1).stream());  // The other rank never follows.
+  EXPECT_TRUE(Fails(group.Synchronize(), absl::StatusCode::kDeadlineExceeded, {"aborted"}));
+  EXPECT_OK(group.context(1).Synchronize());
+  for (int m : {0, 1}) {
+    cudaGraphExecDestroy(executables[m]);
+    cudaGraphDestroy(graphs[m]);
+  }
+}
+
 class TwoRanks : public ::testing::Test {
  protected:
   template <typename Make>

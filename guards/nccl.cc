@@ -3,6 +3,7 @@
 #include <nccl.h>
 
 #include <algorithm>
+#include <future>
 #include <memory>
 #include <thread>
 
@@ -18,6 +19,8 @@ namespace {
 
 using internal::Ranks;
 using internal::Transfer;
+
+constexpr std::chrono::milliseconds kAbortPatience = std::chrono::seconds(5);
 
 absl::Status NcclStatus(ncclResult_t result, std::string_view what) {
   if (result == ncclSuccess || result == ncclInProgress) return absl::OkStatus();
@@ -42,7 +45,8 @@ class Nccl final : public internal::Collectives {
   }
 
   ~Nccl() override {
-    if (owned_ && Wait().ok()) Release(ncclCommDestroy);
+    if (!owned_ || !Wait().ok()) return;
+    for (const Member& member : members_) Release(member, ncclCommDestroy);
   }
 
   void Adopt(ncclComm_t communicator) { members_[0].communicator = communicator; }
@@ -141,19 +145,26 @@ class Nccl final : public internal::Collectives {
     return absl::OkStatus();
   }
 
-  // Aborting also ends kernels that wait for a lost rank.
+  // Aborting at once ends the kernels that wait for a lost rank. But ncclCommAbort then blocks for
+  // as long as a graph lives that captured the communicator, and the caller cannot destroy that
+  // before this returns. So each abort has a thread, which is left behind if it takes long.
   absl::Status Break(const absl::Status& cause) {
-    Release(ncclCommAbort);
+    std::vector<std::future<void>> aborts;
+    for (const Member& member : members_) {
+      std::packaged_task<void()> abort([member] { Release(member, ncclCommAbort); });
+      aborts.push_back(abort.get_future());
+      std::thread(std::move(abort)).detach();
+    }
+    const auto deadline = std::chrono::steady_clock::now() + std::min(timeout_, kAbortPatience);
+    for (const std::future<void>& abort : aborts) abort.wait_until(deadline);
     broken_ = absl::Status(
         cause.code(), absl::StrCat(cause.message(), " The group's communicators were aborted."));
     return broken_;
   }
 
-  void Release(ncclResult_t (*release)(ncclComm_t)) {
-    for (Member& member : members_) {
-      const absl::StatusOr<DeviceGuard> guard = DeviceGuard::Enter(member.device);
-      if (member.communicator != nullptr) release(std::exchange(member.communicator, nullptr));
-    }
+  static void Release(const Member& member, ncclResult_t (*release)(ncclComm_t)) {
+    const absl::StatusOr<DeviceGuard> guard = DeviceGuard::Enter(member.device);
+    if (member.communicator != nullptr) release(member.communicator);
   }
 
   std::vector<Member> members_;

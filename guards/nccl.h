@@ -4,7 +4,9 @@
 //   KEEL_ASSIGN_OR_RETURN(keel::Group group, keel::CreateNcclGroup(devices));
 //
 // If a rank is lost, a call returns DeadlineExceeded within the timeout, or Unavailable if NCCL
-// notices first. Group::aborted() is then true, and the group is of no further use.
+// notices first. Group::aborted() is then true, and the group is of no further use. The abort
+// adds up to five seconds; if a graph has captured the group's calls, it ends in the background
+// once that graph is destroyed.
 //
 // NCCL must be 2.23 or later. Two of its rules hold for groups: all ranks on a machine destroy
 // theirs together, and a CUDA graph that captured a group's calls is destroyed before the group.

@@ -1,17 +1,46 @@
 #include "tests/budgets/budget.h"
 
 #include <cstdlib>
+#include <fstream>
 #include <numeric>
+#include <optional>
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_format.h"
 #include "gtest/gtest.h"
 
 namespace keel::testing {
+namespace {
 
-std::vector<sim::LaunchRecord> Profile(Workbench& bench, std::string_view main, int64_t sample,
-                                       const std::function<absl::Status()>& call,
-                                       int64_t least_blocks) {
+void Judge(std::string_view work, std::string_view what, double value, double budget, bool met) {
+  const std::string row = absl::StrFormat("| %s | %s | %.3g | ", work, what, budget);
+  std::optional<double> listed;
+  std::ifstream page("docs/budgets.md");
+  for (std::string line; std::getline(page, line);) {
+    if (line.starts_with(row)) listed = std::strtod(line.c_str() + row.size(), nullptr);
+  }
+  absl::PrintF("    %s: %.4g%s\n", what, value, met ? "" : ", MISSED");
+  if (met) {
+    EXPECT_FALSE(listed) << "now met, but listed as missed: " << row;
+  } else {
+    EXPECT_TRUE(listed && std::abs(value / *listed - 1) <= 0.05)
+        << "missed, and not listed so: " << absl::StrFormat("%s%.3g |", row, value);
+  }
+}
+
+}  // namespace
+
+void AtLeast(std::string_view work, std::string_view what, double value, double budget) {
+  Judge(work, what, value, budget, value >= budget);
+}
+
+void AtMost(std::string_view work, std::string_view what, double value, double budget) {
+  Judge(work, what, value, budget, value <= budget);
+}
+
+std::vector<sim::LaunchRecord> Profile(Workbench& bench, std::string_view work,
+                                       std::string_view main, int64_t sample,
+                                       const std::function<absl::Status()>& call) {
   sim::SampleBlocks([=](const std::string& kernel, int64_t block, int64_t blocks) {
     // A step that shares no factor with the grid visits every kind of block.
     int64_t step = std::max<int64_t>(blocks / sample, 1);
@@ -38,7 +67,7 @@ std::vector<sim::LaunchRecord> Profile(Workbench& bench, std::string_view main, 
       if (warps > 0 && std::getenv("KEEL_PROFILE") != nullptr)
         absl::PrintF("%12.0f  %s\n", Whole(launch, warps), text);
     }
-    EXPECT_GE(launch.blocks, least_blocks);
+    AtLeast(work, "blocks", static_cast<double>(launch.blocks), kMultiprocessors);
     EXPECT_LE(wavefronts, 1.1);
     EXPECT_EQ(counts.local_accesses, 0);
   }

@@ -1,4 +1,4 @@
-// Budgets are exact counts from the simulator on the shapes that Keel is tuned for. Meeting them is
+// Budgets are counts from the simulator on the shapes that Keel is tuned for. Meeting them is
 // necessary for speed, and no proof of it. Each test prints its figures, and with KEEL_PROFILE=1
 // the executed PTX with a count beside each instruction.
 
@@ -18,13 +18,19 @@ namespace keel::testing {
 inline constexpr int64_t kMultiprocessors = 132;  // An H100's.
 
 // Runs `call` at full size, but only about `sample` blocks of each kernel named `main` and none of
-// the others. Checks what every tuned kernel must meet, and returns those launches.
-std::vector<sim::LaunchRecord> Profile(Workbench& bench, std::string_view main, int64_t sample,
-                                       const std::function<absl::Status()>& call,
-                                       int64_t least_blocks = kMultiprocessors);
+// the others. Checks what every tuned kernel must meet, and returns those launches. `work` names
+// the call in the list of missed budgets.
+std::vector<sim::LaunchRecord> Profile(Workbench& bench, std::string_view work,
+                                       std::string_view main, int64_t sample,
+                                       const std::function<absl::Status()>& call);
 
 // A count of the sample, scaled to the whole grid.
 double Whole(const sim::LaunchRecord& launch, int64_t count);
+
+// These fail if the figure misses its budget, unless docs/budgets.md lists it as missed. They then
+// fail if the listed figure is 5% off, or if the budget is met after all.
+void AtLeast(std::string_view work, std::string_view what, double value, double budget);
+void AtMost(std::string_view work, std::string_view what, double value, double budget);
 
 void Report(std::string_view what, double value);
 

@@ -3,6 +3,7 @@
 #include <cstdio>
 #include <optional>
 
+#include "absl/strings/str_cat.h"
 #include "gtest/gtest.h"
 #include "tests/budgets/budget.h"
 
@@ -25,15 +26,9 @@ struct Work {
   std::optional<StereoOptions> stereo;
 };
 
-struct Budget {
-  // Instructions that one of an H100's schedulers issues, if those that have a warp share evenly.
-  double cycles;
-  double fma_share = 0;  // In f32.
-  double fmas_per_term = 1.6;
-  int64_t blocks = kMultiprocessors;
-};
-
-void Check(const Work& work, const Budget& budget) {
+// `most_cycles` limits the instructions that one of an H100's schedulers issues, if those that have
+// a warp share evenly. It guards against getting slower, and is no aim.
+void Check(const Work& work, double most_cycles) {
   const Dims& shape = work.shape;
   const int64_t patch = work.patch, step = work.step;
   const std::optional<StereoOptions>& stereo = work.stereo;
@@ -50,63 +45,57 @@ void Check(const Work& work, const Budget& budget) {
     const CorrelationInputs in{b.Sparse(dtype, shape), b.Sparse(dtype, shape)};
     const CorrelationGradients grads{b.Sparse(dtype, shape), b.Sparse(dtype, shape)};
     const TensorView out = b.Sparse(dtype, volume);
-    std::vector<sim::LaunchRecord> launches = Profile(
-        b, "Product", 40,
-        [&] {
-          return stereo ? StereoCorrelation(b.ctx(), in, out, *stereo)
-                        : Correlation(b.ctx(), in, out, options);
-        },
-        budget.blocks);
-    std::ranges::copy(Profile(
-                          b, "Gradient", 12,
-                          [&] {
-                            return stereo
-                                       ? StereoCorrelationBackward(b.ctx(), in, out, grads, *stereo)
-                                       : CorrelationBackward(b.ctx(), in, out, grads, options);
-                          },
-                          budget.blocks),
-                      std::back_inserter(launches));
-    for (const sim::LaunchRecord& launch : launches) {
-      const double cycles =
-          Whole(launch, launch.counts.warp_instructions) /
-          static_cast<double>(std::min(launch.blocks * launch.threads / 32, 4 * kMultiprocessors));
-      Report("instructions per scheduler", cycles);
-      EXPECT_LE(cycles, budget.cycles);
-      const double fmas = Whole(launch, launch.counts.fmas);
-      if (dtype == kF32) {
-        const double share = fmas / Whole(launch, launch.counts.thread_instructions);
-        Report("FMAs per in-bounds term", fmas / terms);
-        Report("FMAs per instruction", share);
-        EXPECT_GE(fmas, terms);
-        EXPECT_LE(fmas, budget.fmas_per_term * terms);
-        EXPECT_GE(share, budget.fma_share);
-      } else {
-        // An instruction does 16 x 8 x 16 terms.
-        const double done = Whole(launch, launch.counts.tensor_instructions) * 2048;
-        Report("tensor-core terms per in-bounds term", done / terms);
-        EXPECT_GE(done, terms);
-        EXPECT_LE(fmas, terms / 2);
+    const auto forward = [&] {
+      return stereo ? StereoCorrelation(b.ctx(), in, out, *stereo)
+                    : Correlation(b.ctx(), in, out, options);
+    };
+    const auto backward = [&] {
+      return stereo ? StereoCorrelationBackward(b.ctx(), in, out, grads, *stereo)
+                    : CorrelationBackward(b.ctx(), in, out, grads, options);
+    };
+    for (const bool gradient : {false, true}) {
+      const std::string name =
+          absl::StrCat(stereo ? "Stereo " : "Correlation ", ToString(shape), ", ",
+                       dtype == kF32 ? "f32" : "16-bit", gradient ? ", backward" : ", forward");
+      for (const sim::LaunchRecord& launch : gradient ? Profile(b, name, "Gradient", 12, backward)
+                                                      : Profile(b, name, "Product", 40, forward)) {
+        const double cycles = Whole(launch, launch.counts.warp_instructions) /
+                              static_cast<double>(std::min(launch.blocks * launch.threads / 32,
+                                                           4 * kMultiprocessors));
+        Report("instructions per scheduler", cycles);
+        EXPECT_LE(cycles, most_cycles);
+        const double fmas = Whole(launch, launch.counts.fmas);
+        if (dtype == kF32) {
+          const double share = fmas / Whole(launch, launch.counts.thread_instructions);
+          EXPECT_GE(fmas, terms);
+          AtMost(name, "FMAs per in-bounds term", fmas / terms, 1.6);
+          AtLeast(name, "FMAs per instruction", share, 0.65);
+        } else {
+          // An instruction does 16 x 8 x 16 terms.
+          const double done = Whole(launch, launch.counts.tensor_instructions) * 2048;
+          Report("tensor-core terms per in-bounds term", done / terms);
+          EXPECT_GE(done, terms);
+          EXPECT_LE(fmas, terms / 2);
+        }
       }
     }
   }
 }
 
-TEST(CorrelationBudget, FlowNetC) { Check({{4, 256, 48, 64}, 21, 2}, {100e3, 0.65}); }
-TEST(CorrelationBudget, PwcNet) { Check({{1, 32, 112, 256}, 9}, {14e3, 0.65}); }
+TEST(CorrelationBudget, FlowNetC) { Check({{4, 256, 48, 64}, 21, 2}, 100e3); }
+TEST(CorrelationBudget, PwcNet) { Check({{1, 32, 112, 256}, 9}, 14e3); }
 
 // These are bound by latency, so what counts is that each takes about as long as a launch.
 TEST(CorrelationBudget, SmallerLevelsOfPwcNet) {
-  Check({{1, 64, 56, 128}, 9}, {.cycles = 6e3});
-  Check({{1, 96, 28, 64}, 9}, {.cycles = 4.5e3});
-  Check({{1, 128, 14, 32}, 9}, {.cycles = 4e3, .blocks = 56});
+  Check({{1, 64, 56, 128}, 9}, 6e3);
+  Check({{1, 96, 28, 64}, 9}, 4.5e3);
+  Check({{1, 128, 14, 32}, 9}, 4e3);
   // Half a warp's pixels are past the edge, and a third of the patch is out of bounds.
-  Check({{1, 196, 7, 16}, 9}, {.cycles = 3.2e3, .fmas_per_term = 3, .blocks = 28});
+  Check({{1, 196, 7, 16}, 9}, 3.2e3);
 }
 
 // Bound by memory: in f32 that takes an H100 about 49 thousand cycles.
-TEST(CorrelationBudget, Stereo) {
-  Check({{1, 320, 64, 128}, 48, 1, StereoOptions{48, 40}}, {.cycles = 38e3});
-}
+TEST(CorrelationBudget, Stereo) { Check({{1, 320, 64, 128}, 48, 1, StereoOptions{48, 40}}, 38e3); }
 
 TEST(CorrelationBudget, ALargerKernelAddsNothingPerChannel) {
   const auto instructions = [](int64_t kernel) {

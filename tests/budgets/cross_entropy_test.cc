@@ -25,8 +25,9 @@ void Check(DType dtype, const Dims& shape, Pass pass, const char* kernel = "Cros
   const CrossEntropyOutputs out{b.Out(dtype, {}), pass == Pass::kForward ? TensorView()
                                                   : pass == Pass::kBoth  ? b.Sparse(dtype, shape)
                                                                          : logits};
-  const sim::LaunchRecord launch =
-      Profile(b, kernel, 16, [&] { return CrossEntropy(b.ctx(), {logits, labels}, out); }).at(0);
+  const sim::LaunchRecord launch = Profile(b, "Cross-entropy", kernel, 16, [&] {
+                                     return CrossEntropy(b.ctx(), {logits, labels}, out);
+                                   }).at(0);
   const sim::Counts& counts = launch.counts;
 
   // Every second read is charged, except the one sector a row that holds the label's logit.
@@ -71,7 +72,7 @@ TEST(CrossEntropyBudget, FewRowsStillFillTheGpu) {
   Workbench b(Device::Cuda(1));
   const TensorView logits = b.Sparse(kBF16, {4, 1 << 20}), labels = b.PutIndices({0, 1, 2, 3});
   EXPECT_EQ(
-      Profile(b, "CrossEntropyRows", 8,
+      Profile(b, "Cross-entropy", "CrossEntropyRows", 8,
               [&] { return CrossEntropy(b.ctx(), {logits, labels}, {.grad_logits = logits}); })
           .size(),
       2);

@@ -24,7 +24,7 @@ TEST(PairLossBudget, ProductsUseTensorCoresAndFillTheGpu) {
   for (const DType dtype : {kF32, kBF16}) {
     for (const bool contrastive : {true, false}) {
       Workbench b(Device::Cuda(1));
-      for (const sim::LaunchRecord& launch : Profile(b, "BandProduct", 2, [&] {
+      for (const sim::LaunchRecord& launch : Profile(b, "Pair loss", "BandProduct", 2, [&] {
              return Loss(b, contrastive, dtype, contrastive ? 4096 : 1024);
            })) {
         EXPECT_GT(launch.counts.tensor_instructions, 0);
@@ -76,15 +76,14 @@ TEST(PairLossBudget, RepeatingOneIndexCostsNothingMore) {
     EXPECT_OK(GatherPairsBackward(b.ctx(), {rows, rows}, b.Sparse(kF32, rows.shape),
                                   b.Sparse(kF32, {256, 256})));
     EXPECT_OK(b.ctx().Synchronize());
-    // A block's share of each launch, so that one long serial sum would show.
+    // The worst warp of each launch, so that one long serial sum shows.
     double longest = 0;
-    for (const sim::LaunchRecord& launch : sim::TakeLaunches()) {
-      longest +=
-          static_cast<double>(launch.counts.warp_instructions) / static_cast<double>(launch.blocks);
-    }
+    for (const sim::LaunchRecord& launch : sim::TakeLaunches())
+      longest += static_cast<double>(launch.longest_warp);
     return longest;
   };
-  EXPECT_LE(instructions(1), instructions(256));
+  AtMost("Gather backward of one repeated pair", "longest warp, per that of random pairs",
+         instructions(1) / instructions(256), 1);
 }
 
 }  // namespace

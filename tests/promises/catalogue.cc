@@ -9,73 +9,163 @@
 
 namespace keel::testing {
 
-std::vector<Entry> Catalogue(Workbench& b) {
-  using enum DType;
-  using Out = const TensorView&;
-  Random random(1);
-  std::vector<Entry> entries;
-  const auto floats = [&](const Dims& shape, Layout layout = Layout::kDense) {
-    return b.Put(kF32, shape, random.Normal(Product(shape)), layout);
-  };
-  const auto add = [&](const char* name, const Dims& shape, const auto& call, DType dtype = kF32) {
-    const TensorView out = b.Out(dtype, shape, Layout::kStepped);
-    entries.push_back({name, out, [=](Context& c) { return call(c, out); }});
-  };
+namespace {
 
-  const TensorView x = floats({6, 80}), y = b.PutIndices({0, 1, 2, 0, 1, 2}),
-                   loss = b.Out(kF32, {}), wide = floats({1, 13000});
-  const TensorView map = floats({1, 3, 40}), pixels = b.PutIntegers({1, 40}, random.Below(40, 3));
-  add("cross_entropy", x.shape,
-      [=](Context& c, Out out) { return CrossEntropy(c, {x, y}, {loss, out}); });
-  add("cross_entropy, split", {},
-      [=](Context& c, Out out) { return CrossEntropy(c, {wide, y.Slice(0, 0, 1)}, {out}); });
-  add("cross_entropy, map", map.shape,
-      [=](Context& c, Out out) { return CrossEntropy(c, {map, pixels}, {loss, out}); });
-  add("nll_loss", x.shape, [=](Context& c, Out out) { return NllLoss(c, {x, y}, {loss, out}); });
+using enum DType;
+using Out = const TensorView&;
 
-  const CorrelationInputs images{floats({1, 4, 3, 8}), floats({1, 4, 3, 8}, Layout::kChannelsLast)};
+class Entries {
+ public:
+  Entries(Workbench& bench, DType dtype) : b(bench), dtype_(dtype) {}
+
+  TensorView Floats(const Dims& shape, Layout layout = Layout::kDense) {
+    return b.Put(dtype_, shape, random.Normal(Product(shape), dtype_), layout);
+  }
+  TensorView Indices(int64_t count, int64_t limit) {
+    return b.PutIndices(random.Below(count, limit));
+  }
+
+  // `call` writes an output of that shape, by default in the catalogue's dtype.
+  void Add(const std::string& name, const Dims& shape,
+           const std::function<absl::Status(Context&, Out)>& call, DType dtype = kNone,
+           Layout layout = Layout::kStepped) {
+    const TensorView out = b.Out(dtype == kNone ? dtype_ : dtype, shape, layout);
+    all.push_back({name + " in " + Name(dtype_), out, [=](Context& c) { return call(c, out); }});
+  }
+
+  Workbench& b;
+  Random random{1};
+  std::vector<Entry> all;
+
+ private:
+  DType dtype_;
+};
+
+// Each of the row kernel and the tile kernel, with and without options and a gradient.
+void AddCrossEntropyKernels(Entries& e, DType dtype) {
+  const TensorView y = e.Indices(6, 30), loss = e.b.Out(dtype, {});
+  for (const int64_t classes : {30, 700}) {
+    const TensorView x = e.Floats({6, classes}), weight = e.Floats({classes});
+    for (const CrossEntropyOptions& options :
+         {CrossEntropyOptions{}, {.label_smoothing = 0.1, .softcap = 3}}) {
+      const CrossEntropyInputs in{.logits = x, .labels = y, .weight = weight};
+      e.Add("cross_entropy, forward", {},
+            [=](Context& c, Out out) { return CrossEntropy(c, in, {out}, options); });
+      e.Add("cross_entropy, both", x.shape,
+            [=](Context& c, Out out) { return CrossEntropy(c, in, {loss, out}, options); });
+    }
+  }
+  const TensorView bytes = e.b.PutIntegers({2, 3}, {0, 1, 2, 0, 1, 2}, kU8, Layout::kTransposed),
+                   map = e.Floats({2, 3, 3});
+  e.Add("cross_entropy, uint8 labels", {},
+        [=](Context& c, Out out) { return CrossEntropy(c, {map, bytes}, {out}); });
+}
+
+// Each tiling of the product and of its gradient.
+void AddCorrelationKernels(Entries& e, DType dtype) {
+  std::vector<std::pair<Dims, CorrelationOptions>> cases = {
+      {{1, 4, 6, 24}, {.patch_size = 3, .dilation_patch = 2}},
+      {{1, 4, 3, 24}, {.patch_size = {2, 21}}}};
+  if (dtype == kF32) cases.push_back({{200, 1, 8, 32}, {.patch_size = 2}});  // It fills the GPU.
+  for (const auto& [shape, options] : cases) {
+    const CorrelationInputs in{e.Floats(shape), e.Floats(shape)};
+    const TensorView volume = e.Floats(Must(CorrelationShape(shape, options)));
+    e.Add(
+        "correlation " + ToString(shape), volume.shape,
+        [=](Context& c, Out out) { return Correlation(c, in, out, options); }, dtype,
+        Layout::kDense);
+    e.Add(
+        "correlation_backward " + ToString(shape), shape,
+        [=](Context& c, Out out) { return CorrelationBackward(c, in, volume, {out}, options); },
+        dtype, Layout::kDense);
+  }
+}
+
+void AddPairKernels(Entries& e, DType dtype) {
+  const TensorView x = e.Floats({140, 16}), y = e.Indices(140, 5), loss = e.b.Out(dtype, {});
+  e.Add(
+      "gather_rows, in vectors", x.shape,
+      [=](Context& c, Out out) { return GatherRows(c, x, y, out); }, dtype, Layout::kDense);
+  e.Add("contrastive, several tiles", x.shape,
+        [=](Context& c, Out out) { return ContrastiveLoss(c, {x, y}, {loss, out}); });
+  if (dtype != kF32) return;  // The sort is the same for every dtype.
+  const IndexPairs many{e.Indices(9000, 140), e.Indices(9000, 16)};
+  const TensorView values = e.Floats({9000});
+  e.Add("gather_pairs_backward, sorted by several blocks", x.shape,
+        [=](Context& c, Out out) { return GatherPairsBackward(c, many, values, out); });
+}
+
+}  // namespace
+
+std::vector<Entry> EveryKernel(Workbench& b, DType dtype) {
+  Entries e(b, dtype);
+  e.all = Catalogue(b, dtype);
+  AddCrossEntropyKernels(e, dtype);
+  AddCorrelationKernels(e, dtype);
+  AddPairKernels(e, dtype);
+  return e.all;
+}
+
+std::vector<Entry> Catalogue(Workbench& b, DType dtype) {
+  Entries e(b, dtype);
+  const TensorView x = e.Floats({6, 80}), y = b.PutIndices({0, 1, 2, 0, 1, 2}),
+                   loss = b.Out(dtype, {}), wide = e.Floats({1, 13000});
+  const TensorView map = e.Floats({1, 3, 40}),
+                   pixels = b.PutIntegers({1, 40}, e.random.Below(40, 3));
+  e.Add("cross_entropy", x.shape,
+        [=](Context& c, Out out) { return CrossEntropy(c, {x, y}, {loss, out}); });
+  e.Add("cross_entropy, split", {},
+        [=](Context& c, Out out) { return CrossEntropy(c, {wide, y.Slice(0, 0, 1)}, {out}); });
+  e.Add("cross_entropy, map", map.shape,
+        [=](Context& c, Out out) { return CrossEntropy(c, {map, pixels}, {loss, out}); });
+  e.Add("nll_loss", x.shape, [=](Context& c, Out out) { return NllLoss(c, {x, y}, {loss, out}); });
+
+  const CorrelationInputs images{e.Floats({1, 4, 3, 8}),
+                                 e.Floats({1, 4, 3, 8}, Layout::kChannelsLast)};
   const CorrelationOptions window{.kernel_size = 2, .patch_size = 2};
-  const TensorView volume = floats({1, 2, 2, 2, 7}), stereo = floats({1, 2, 3, 3, 8});
-  add("correlation", volume.shape,
-      [=](Context& c, Out out) { return Correlation(c, images, out, window); });
-  add("correlation_backward", {1, 4, 3, 8},
-      [=](Context& c, Out out) { return CorrelationBackward(c, images, volume, {out}, window); });
-  add("stereo", stereo.shape,
-      [=](Context& c, Out out) { return StereoCorrelation(c, images, out, {3, 2}); });
-  add("stereo_backward", {1, 4, 3, 8}, [=](Context& c, Out out) {
+  const TensorView volume = e.Floats({1, 2, 2, 2, 7}), stereo = e.Floats({1, 2, 3, 3, 8});
+  e.Add("correlation", volume.shape,
+        [=](Context& c, Out out) { return Correlation(c, images, out, window); });
+  e.Add("correlation_backward", {1, 4, 3, 8},
+        [=](Context& c, Out out) { return CorrelationBackward(c, images, volume, {out}, window); });
+  e.Add("stereo", stereo.shape,
+        [=](Context& c, Out out) { return StereoCorrelation(c, images, out, {3, 2}); });
+  e.Add("stereo_backward", {1, 4, 3, 8}, [=](Context& c, Out out) {
     return StereoCorrelationBackward(c, images, stereo, {{}, out}, {3, 2});
   });
 
-  const IndexPairs pairs{b.PutIndices(random.Below(70, 6)), b.PutIndices(random.Below(70, 6))};
-  const TensorView values = floats({70}), anchors = b.Out(kI64, {6}), positives = b.Out(kI64, {6}),
-                   more = b.Out(kI64, {24}), others = b.Out(kI64, {24});
-  add("gather_pairs", {70}, [=](Context& c, Out out) { return GatherPairs(c, x, pairs, out); });
-  add("gather_pairs_backward", x.shape,
-      [=](Context& c, Out out) { return GatherPairsBackward(c, pairs, values, out); });
-  add("gather_rows", x.shape, [=](Context& c, Out out) { return GatherRows(c, x, y, out); });
-  add("gather_rows_backward", x.shape,
-      [=](Context& c, Out out) { return GatherRowsBackward(c, y, x, out); });
-  add(
+  const IndexPairs pairs{e.Indices(70, 6), e.Indices(70, 6)};
+  const TensorView values = e.Floats({70}), anchors = b.Out(kI64, {6}),
+                   positives = b.Out(kI64, {6}), more = b.Out(kI64, {24}),
+                   others = b.Out(kI64, {24});
+  e.Add("gather_pairs", {70}, [=](Context& c, Out out) { return GatherPairs(c, x, pairs, out); });
+  e.Add("gather_pairs_backward", x.shape,
+        [=](Context& c, Out out) { return GatherPairsBackward(c, pairs, values, out); });
+  e.Add("gather_rows", x.shape, [=](Context& c, Out out) { return GatherRows(c, x, y, out); });
+  e.Add("gather_rows_backward", x.shape,
+        [=](Context& c, Out out) { return GatherRowsBackward(c, y, x, out); });
+  e.Add(
       "all_pairs", {24},
       [=](Context& c, Out out) { return AllPairs(c, y, {anchors, positives, more, out}); }, kI64);
-  add(
+  e.Add(
       "all_triplets", {24},
       [=](Context& c, Out out) { return AllTriplets(c, y, {more, others, out}); }, kI64);
-  add("pair_distances", {70},
-      [=](Context& c, Out out) { return PairDistances(c, {x, x, pairs}, out); });
-  add("pair_distances_backward", x.shape,
-      [=](Context& c, Out out) { return PairDistancesBackward(c, {x, x, pairs}, values, {out}); });
-  add("contrastive", x.shape,
-      [=](Context& c, Out out) { return ContrastiveLoss(c, {x, y}, {loss, out}); });
-  add("contrastive, listed", x.shape, [=](Context& c, Out out) {
+  e.Add("pair_distances", {70},
+        [=](Context& c, Out out) { return PairDistances(c, {x, x, pairs}, out); });
+  e.Add("pair_distances_backward", x.shape, [=](Context& c, Out out) {
+    return PairDistancesBackward(c, {x, x, pairs}, values, {out});
+  });
+  e.Add("contrastive", x.shape,
+        [=](Context& c, Out out) { return ContrastiveLoss(c, {x, y}, {loss, out}); });
+  e.Add("contrastive, listed", x.shape, [=](Context& c, Out out) {
     return ContrastiveLoss(c, {x, {}, {pairs.rows, pairs.cols, y, y}}, {loss, out});
   });
-  add("triplet", x.shape,
-      [=](Context& c, Out out) { return TripletMarginLoss(c, {x, y}, {loss, out}); });
-  add("triplet, hard", x.shape, [=](Context& c, Out out) {
+  e.Add("triplet", x.shape,
+        [=](Context& c, Out out) { return TripletMarginLoss(c, {x, y}, {loss, out}); });
+  e.Add("triplet, hard", x.shape, [=](Context& c, Out out) {
     return TripletMarginLoss(c, {x, y}, {loss, out}, {.mining = Mining::kBatchHard});
   });
-  return entries;
+  return e.all;
 }
 
 }  // namespace keel::testing

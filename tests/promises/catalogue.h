@@ -1,4 +1,4 @@
-// One small call of every operation, for the tests of what all of them promise.
+// Calls of every operation, for the tests of what all of them promise.
 
 #ifndef KEEL_TESTS_PROMISES_CATALOGUE_H_
 #define KEEL_TESTS_PROMISES_CATALOGUE_H_
@@ -18,8 +18,11 @@ struct Entry {
   std::function<absl::Status(Context&)> run;
 };
 
-// The tensors live in `bench`. Odd layouts bring in the staging copies too.
-std::vector<Entry> Catalogue(Workbench& bench);
+// One small call of each. The tensors live in `bench`. Odd layouts bring in the staging copies too.
+std::vector<Entry> Catalogue(Workbench& bench, DType dtype);
+
+// Those, and the options and sizes that it takes to launch every kernel.
+std::vector<Entry> EveryKernel(Workbench& bench, DType dtype);
 
 }  // namespace keel::testing
 

@@ -36,18 +36,21 @@ void Replay([[maybe_unused]] const Entry& entry, [[maybe_unused]] Context& conte
 }
 
 TEST_P(RepeatTest, TheSameInputGivesTheSameBits) {
-  const std::vector<Entry> first = Catalogue(*bench), second = Catalogue(*bench);
-  for (size_t i = 0; i < first.size(); ++i) {
-    SCOPED_TRACE(first[i].name);
-    ASSERT_OK(first[i].run(ctx()));
-    Context other = Must(Context::Create(device(), {.threads = 1}));
-    if (device().is_cuda()) {
-      Replay(second[i], other, *bench);
-    } else {
-      ASSERT_OK(second[i].run(other));
+  for (const DType dtype : kFloats) {
+    const std::vector<Entry> first = EveryKernel(*bench, dtype),
+                             second = EveryKernel(*bench, dtype);
+    for (size_t i = 0; i < first.size(); ++i) {
+      SCOPED_TRACE(first[i].name);
+      ASSERT_OK(first[i].run(ctx()));
+      Context other = Must(Context::Create(device(), {.threads = 1}));
+      if (device().is_cuda()) {
+        Replay(second[i], other, *bench);
+      } else {
+        ASSERT_OK(second[i].run(other));
+      }
+      EXPECT_FALSE(bench->Untouched(first[i].output));
+      EXPECT_EQ(bench->Get(second[i].output), bench->Get(first[i].output));
     }
-    EXPECT_FALSE(bench->Untouched(first[i].output));
-    EXPECT_EQ(bench->Get(second[i].output), bench->Get(first[i].output));
   }
 }
 

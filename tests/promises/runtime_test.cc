@@ -14,6 +14,13 @@
 namespace keel::testing {
 namespace {
 
+std::vector<Entry> InEveryDType(Workbench& b) {
+  std::vector<Entry> entries;
+  for (const DType dtype : kFloats)
+    std::ranges::move(Catalogue(b, dtype), std::back_inserter(entries));
+  return entries;
+}
+
 // Fails each runtime call that `run` makes, in turn. Returns how many there were.
 int FailEachCall(const std::function<absl::Status()>& run) {
   const void* current = sim::CurrentContext();
@@ -41,7 +48,7 @@ TEST(Runtime, OperationsStayOnTheirGpuAndNeverWait) {
   ASSERT_EQ(cudaSetDevice(2), cudaSuccess);
   const void* current = sim::CurrentContext();
   Workbench b(Device::Cuda(1));
-  for (const Entry& entry : Catalogue(b)) {
+  for (const Entry& entry : InEveryDType(b)) {
     SCOPED_TRACE(entry.name);
     void* huge = nullptr;
     ASSERT_NE(cudaMalloc(&huge, size_t{1} << 60),
@@ -65,12 +72,44 @@ TEST(Runtime, OperationsStayOnTheirGpuAndNeverWait) {
 TEST(Runtime, AFailedCallIsAStatusAndLeaksNothing) {
   ASSERT_EQ(cudaSetDevice(2), cudaSuccess);
   Workbench b(Device::Cuda(1));
-  for (const Entry& entry : Catalogue(b)) {
+  for (const Entry& entry : InEveryDType(b)) {
     SCOPED_TRACE(entry.name);
     ASSERT_OK(entry.run(b.ctx()));
     const Values want = b.Get(entry.output);
     EXPECT_GT(FailEachCall([&] { return entry.run(b.ctx()); }), 5);
     EXPECT_EQ(b.Get(entry.output), want);
+  }
+}
+
+// Hands out one block, and takes nothing back.
+class Arena : public Allocator {
+ public:
+  explicit Arena(const TensorView& block) : next_(block.as<char>()) {}
+  absl::StatusOr<void*> Allocate(size_t bytes, Stream /*stream*/) override {
+    return std::exchange(next_, next_ + (bytes + 255) / 256 * 256);
+  }
+  void Deallocate(void* /*pointer*/, size_t /*bytes*/, Stream /*stream*/) override {}
+
+ private:
+  char* next_;
+};
+
+TEST(Runtime, ACapturedCallHasMemoryNodesUnlessTheCallerGivesTheWorkspace) {
+  Workbench b(Device::Cuda(1));
+  const Entry entry = Catalogue(b, DType::kF32).front();
+  const auto arena = std::make_shared<Arena>(b.Out(DType::kU8, {1 << 16}));
+  for (const bool given : {false, true}) {
+    Context context =
+        Must(Context::Create(Device::Cuda(1), {.allocator = given ? arena : nullptr}));
+    cudaGraph_t graph = nullptr;
+    cudaGraphExec_t first = nullptr, second = nullptr;
+    cudaStreamBeginCapture(context.stream(), cudaStreamCaptureModeGlobal);
+    ASSERT_OK(entry.run(context));
+    ASSERT_EQ(cudaStreamEndCapture(context.stream(), &graph), cudaSuccess);
+    EXPECT_EQ(cudaGraphInstantiate(&first, graph, 0), cudaSuccess);
+    EXPECT_EQ(cudaGraphInstantiate(&second, graph, 0) == cudaSuccess, given);
+    for (cudaGraphExec_t executable : {first, second}) cudaGraphExecDestroy(executable);
+    cudaGraphDestroy(graph);
   }
 }
 

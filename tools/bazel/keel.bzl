@@ -24,3 +24,14 @@ def keel_binary(name, copts = [], **kwargs):
 
 def keel_cuda_library(name, **kwargs):
     cuda_library(name = name, shared_ptx = True, **kwargs)
+
+KERNEL_PACKAGES = ["common", "correlation", "cross_entropy", "pair_gather"]
+
+def keel_gpu_sources(name = "gpu_sources"):
+    """The files of a kernel package that GPU timings depend on. tools/bundle/figures.py agrees."""
+    sources = ["**/*.%s" % kind for kind in ["cc", "h", "cu", "cuh"]]
+    native.filegroup(
+        name = name,
+        srcs = native.glob(sources, exclude = ["cpu/**", "**/*_test.cc"], allow_empty = True),
+        visibility = ["//tools:__pkg__"],
+    )

@@ -246,6 +246,23 @@ Workload GatherWorkload(DType dtype, int64_t side, int64_t pairs, bool backward)
               Count(list) * (16 + SizeOf(dtype)) + Count(backward ? matrix : list) * SizeOf(dtype)};
 }
 
+bool IsHeadline(const Workload& workload) {
+  constexpr std::string_view kHeadlines[] = {"correlation/flownet_4x256x48x64/backward/bf16",
+                                             "correlation/flownet_4x256x48x64/backward/f32",
+                                             "correlation/flownet_4x256x48x64/forward/bf16",
+                                             "correlation/flownet_4x256x48x64/forward/f32",
+                                             "correlation/pwc_1x32x112x256/forward/f32",
+                                             "correlation/pwc_1x96x28x64/forward/f32",
+                                             "cross_entropy/16384x131072/forward/bf16",
+                                             "cross_entropy/16384x50257/forward/bf16",
+                                             "cross_entropy/32768x256/forward/bf16",
+                                             "cross_entropy/8192x128256/both/bf16",
+                                             "cross_entropy/8x19x256x512/both/f32",
+                                             "pair_gather/contrastive_4096x128/both/bf16",
+                                             "pair_gather/contrastive_4096x128/both/f32"};
+  return std::ranges::count(kHeadlines, workload.name) > 0;
+}
+
 std::vector<Workload> StandardWorkloads(bool quick) {
   const CorrelationOptions flownet{.patch_size = 21, .dilation_patch = 2, .scale = 1.0 / 256},
       pwc{.patch_size = 9}, stereo{.patch_size = {1, 48}};
@@ -283,7 +300,8 @@ std::vector<Workload> StandardWorkloads(bool quick) {
       all.push_back(PairLossWorkload(dtype, 1024, 128, true, second));
     }
   }
-  std::ranges::sort(all, {}, &Workload::name);
+  // A run that is cut short then has the figures that matter most.
+  std::ranges::sort(all, {}, [](const Workload& w) { return std::pair(!IsHeadline(w), w.name); });
   return all;
 }
 

@@ -11,8 +11,10 @@
 
 namespace keel::benchmarks {
 
-// With `quick`, a few small shapes of each family.
+// The headlines first. With `quick`, a few small shapes of each family.
 std::vector<Workload> StandardWorkloads(bool quick);
+// Whether it is one of those that the kernels are tuned for first.
+bool IsHeadline(const Workload& workload);
 
 // Paths of .npy files, and the patch size as "9" or "1,33". Empty if not given.
 struct UserFiles {

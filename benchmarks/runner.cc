@@ -17,12 +17,14 @@
 #include "benchmarks/files.h"
 #include "benchmarks/report.h"
 #include "benchmarks/session.h"
+#include "benchmarks/sweep.h"
 #include "guards/status_macros.h"
 
 ABSL_FLAG(std::string, devices, "",
           "Such as cpu,1,2 or all or smi:3. By default the CPU and every GPU.");
 ABSL_FLAG(std::string, family, "", "Only cross_entropy, correlation or pair_gather.");
 ABSL_FLAG(bool, quick, false, "A few small shapes.");
+ABSL_FLAG(bool, sweep, false, "Time the headline shapes with other values of each tuning number.");
 ABSL_FLAG(bool, concurrent, false, "Load all GPUs at once, to show limits of power and cooling.");
 ABSL_FLAG(double, heat, 0.25, "With --concurrent, seconds of load before each workload is timed.");
 ABSL_FLAG(std::string, json, "", "Write the results to this file.");
@@ -66,6 +68,8 @@ absl::StatusOr<std::vector<Workload>> ChooseWorkloads(const Hooks& hooks) {
       UserWorkloads({absl::GetFlag(FLAGS_logits), absl::GetFlag(FLAGS_labels),
                      absl::GetFlag(FLAGS_input1), absl::GetFlag(FLAGS_input2),
                      absl::GetFlag(FLAGS_patch), absl::GetFlag(FLAGS_embeddings)}));
+  if (absl::GetFlag(FLAGS_sweep) && (hooks.on_group || !workloads.empty()))
+    return absl::InvalidArgumentError("--sweep takes the standard shapes, on single GPUs.");
   if (hooks.on_group && (!workloads.empty() || absl::GetFlag(FLAGS_concurrent))) {
     return absl::InvalidArgumentError(
         "the sharded benchmarks take neither your own tensors nor --concurrent.");
@@ -73,6 +77,7 @@ absl::StatusOr<std::vector<Workload>> ChooseWorkloads(const Hooks& hooks) {
   const bool quick = absl::GetFlag(FLAGS_quick);
   if (workloads.empty())
     workloads = hooks.on_group ? hooks.sharded_workloads(quick) : StandardWorkloads(quick);
+  if (absl::GetFlag(FLAGS_sweep)) workloads = Sweep(workloads, quick);
   const std::string family = absl::GetFlag(FLAGS_family);
   std::erase_if(workloads, [&](const Workload& workload) {
     return !family.empty() && !workload.name.starts_with(family + "/");
@@ -121,7 +126,7 @@ absl::StatusOr<bool> Run(const Hooks& hooks, bool own_display, bool listing) {
       .concurrent = concurrent,
       .heat_seconds = concurrent ? heat : 0,
       .on_result = [&](const Results& part) { save(part, false).IgnoreError(); }};
-  KEEL_RETURN_IF_ERROR(ChooseDevices(hooks.on_group != nullptr, options));
+  KEEL_RETURN_IF_ERROR(ChooseDevices(hooks.on_group || absl::GetFlag(FLAGS_sweep), options));
   Session session(hooks, std::move(options));
   session.Register(workloads);
   Silent silent;

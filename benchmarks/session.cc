@@ -89,10 +89,13 @@ void Session::Register(const std::vector<Workload>& workloads) {
 
 absl::StatusOr<const Expectation*> Session::Expect(const Workload& workload) {
   const std::lock_guard lock(mutex_);
-  if (std::exchange(expected_for_, &workload) != &workload) {
+  if (const Workload* previous = std::exchange(expected_for_, &workload); previous != &workload) {
     absl::FPrintF(stderr, "[%d/%d] %s\n", &workload - workloads_->data() + 1, workloads_->size(),
                   workload.name);
-    expected_ = Expectation::Of(workload);
+    const bool known =
+        previous != nullptr && !workload.same_as.empty() &&
+        (workload.same_as == previous->name || workload.same_as == previous->same_as);
+    if (!known) expected_ = Expectation::Of(workload);
     if (workload.shows != nullptr) input_error_.Update(expected_.status());
   }
   KEEL_RETURN_IF_ERROR(expected_.status());

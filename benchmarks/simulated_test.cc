@@ -1,5 +1,8 @@
 #include "benchmarks/simulated.h"
 
+#include <set>
+
+#include "benchmarks/catalogue.h"
 #include "benchmarks/ceilings.h"
 #include "benchmarks/testing.h"
 #include "benchmarks/timing.h"
@@ -52,6 +55,24 @@ TEST(SimulatedCompare, AnInterruptedRunLeavesItsResultsSoFar) {
   EXPECT_EXIT(RunMain({"--quick", "--devices=cpu,1"}, dies), ExitedWithCode(9),
               ".1/14. correlation");
   EXPECT_EQ(LastResults().measurements.size(), 1);
+}
+
+TEST(SimulatedCompare, EveryTuningCandidateIsRightAndSomeChangeTheWork) {
+  EXPECT_EXIT(RunMain({"--quick", "--sweep", "--devices=1"}, Simulated()), ExitedWithCode(0), "");
+  const Results results = LastResults();
+  std::set<std::string> changed_families;
+  for (const Measurement& m : results.measurements) {
+    EXPECT_EQ(m.status, "ok") << m.workload;
+    const Measurement* usual = results.Find(m.workload.substr(0, m.workload.find(' ')), m.device);
+    if (m.warp_instructions != usual->warp_instructions)
+      changed_families.insert(m.workload.substr(0, m.workload.find('/')));
+  }
+  EXPECT_EQ(changed_families.size(), 3);
+}
+
+TEST(SimulatedCompare, EveryHeadlineIsAWorkloadAndComesFirst) {
+  const std::vector<Workload> all = StandardWorkloads(false);
+  EXPECT_EQ(std::ranges::find_if_not(all, IsHeadline) - all.begin(), 13);
 }
 
 TEST(SimulatedCompare, AnAbsentGpuIsExplained) {

@@ -37,6 +37,7 @@ struct Workload {
   std::function<absl::Status(Context&, const Views& in, const Views& out)> run;
   double bytes = 0, flops = 0;  // The least that any implementation needs.
   bool on_cpu = true;           // False for shapes that only make sense on a GPU.
+  std::string same_as;          // The name of another with the same inputs and results, if any.
   const char* shows = nullptr;  // For a user's input: what the mean of the first output is.
 };
 

@@ -32,3 +32,15 @@ keel_environment() {
   ) 9>"$prefix.lock" || return 1
   echo "$prefix"
 }
+
+# Prints the Python that has the packages of python/tests/requirements.txt, installing them on first
+# use. Call it from the root of the checkout.
+keel_test_python() {
+  local requirements=python/tests/requirements.txt prefix
+  prefix=$(keel_environment "python-$(cksum <$requirements | cut -d' ' -f1)" /dev/null python=3.12 pip) || return 1
+  if [[ ! -e $prefix/.installed ]]; then
+    "$prefix/bin/python" -m pip install --quiet --root-user-action=ignore --requirement $requirements >&2 || return 1
+    touch "$prefix/.installed"
+  fi
+  echo "$prefix/bin/python"
+}

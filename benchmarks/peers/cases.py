@@ -136,6 +136,28 @@ def gather(side: int, pairs: int, name: str, backward: bool, **like: Any) -> Cas
     return make_case(name, backward, [matrix, rows, cols], keel.gather_pairs, peers)
 
 
+def mean_of_positive(terms: Tensor) -> Tensor:
+    return terms.sum() / (terms > 0).sum().clamp(min=1)
+
+
+def distance_matrix(x: Tensor) -> Tensor:
+    unit = F.normalize(x)
+    return (2 - 2 * (unit @ unit.T).float()).clamp(min=1e-12).sqrt()
+
+
+def dense_contrastive(x: Tensor, y: Tensor, neg_margin: float = 1.0) -> Tensor:
+    d, same = distance_matrix(x), y[:, None] == y
+    positive = same & ~torch.eye(len(y), dtype=torch.bool, device=y.device)
+    return mean_of_positive(d * positive) + mean_of_positive((neg_margin - d).relu() * ~same)
+
+
+def dense_triplet(x: Tensor, y: Tensor) -> Tensor:
+    """One row of negatives for each positive pair."""
+    d, same = distance_matrix(x), y[:, None] == y
+    a, p = (same & ~torch.eye(len(y), dtype=torch.bool, device=y.device)).nonzero(as_tuple=True)
+    return mean_of_positive((d[a, p, None] - d[a] + 0.05).relu() * ~same[a])
+
+
 def pair_loss(
     rows: int, loss: str, name: str, backward: bool, dense: bool = False, **like: Any
 ) -> Case:
@@ -150,7 +172,11 @@ def pair_loss(
 
     inputs = [x, torch.arange(rows, device=x.device) % (rows // 8)]
     ours = getattr(keel, loss)(**options)
-    return make_case(name, backward, inputs, ours, {"pytorch-metric-learning": peer})
+    plain = partial(dense_contrastive, **options) if loss == "ContrastiveLoss" else dense_triplet
+    peers = {"pytorch-metric-learning": peer, "dense PyTorch": lambda: plain}
+    if loss == "ContrastiveLoss":
+        peers["torch.compile"] = compiled(plain)
+    return make_case(name, backward, inputs, ours, peers)
 
 
 def cases(device: torch.device, quick: bool, wanted: str) -> Iterator[Callable[[], Case]]:
@@ -187,11 +213,13 @@ def cases(device: torch.device, quick: bool, wanted: str) -> Iterator[Callable[[
         ("contrastive 4096 x 128, all active", partial(contrastive, dense=True), [True], f32),
         ("triplet 1024 x 128", partial(pair_loss, 1024 // cut, "TripletMarginLoss"), [True], f32),
     ]
-    if device.type == "cuda":
-        table.append(("FlowNetC 4 x 256 x 48 x 64", flownet, [False], bf16))
-        for rows, classes in [(16384, 131072), (16384, 50257), (32768, 256), (8192, 128256)]:
-            make = partial(cross_entropy, [rows // cut, classes])
-            table.append((f"cross-entropy {rows} x {classes}", make, [rows == 8192], bf16))
+    if device.type == "cuda":  # The headlines come first, for a run that is cut short.
+        table[:0] = [
+            (f"cross-entropy {n} x {c}", partial(cross_entropy, [n // cut, c]), [n == 8192], bf16)
+            for n, c in [(8192, 128256), (16384, 131072), (16384, 50257), (32768, 256)]
+        ] + [
+            ("FlowNetC 4 x 256 x 48 x 64", flownet, [False], bf16),
+        ]
     for title, build, passes, dtype in table:
         for backward in passes:
             name = (

@@ -1,18 +1,20 @@
 """Times Keel beside its peers, interleaved in one run, and prints the ratios.
 
-    python benchmarks/peers/compare.py [--device cuda:1] [--filter TEXT] [--svg FILE]
+    python benchmarks/peers/compare.py [--device cuda:1] [--filter TEXT] [--json FILE] [--svg FILE]
 
 Each peer's result is first compared with Keel's. One that is not installed is named and left out.
 """
 
 import argparse
 import html
+import json
 import math
 import statistics
 import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 from cases import Case, Run, cases
@@ -77,6 +79,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--quick", action="store_true", help="small shapes, to see that it runs")
     parser.add_argument("--svg", type=Path, help="write a chart of the ratios")
+    parser.add_argument("--json", type=Path, help="write the times; both are saved after each case")
     flags = parser.parse_args()
     device = torch.device(flags.device)
     where = f"{torch.get_num_threads()} CPU threads"
@@ -86,20 +89,27 @@ def main() -> None:
     print(f"{where}, PyTorch {torch.__version__}")
 
     ratios = {}
+    results: dict[str, Any] = {"device": where, "pytorch": torch.__version__, "cases": {}}
     disputes: list[str] = []
     for make in cases(device, flags.quick, flags.filter):
         case = make()
         print(case.name)
         times = measure(case, device, flags.rounds, disputes)
         for name, value in times.items():
-            print(f"  {name:28} {value * 1e3:10.3f} ms {value / times['keel']:8.2f}x", flush=True)
-        if peers := [times[name] for name in case.peers if name in times]:
-            ratios[case.name] = min(peers) / times["keel"]
+            print(f"  {name:28} {value * 1e3:10.4f} ms {value / times['keel']:8.2f}x", flush=True)
+        result: dict[str, object] = {"seconds": times}
+        results["cases"][case.name] = result
+        if peers := [name for name in case.peers if name in times]:
+            fastest = min(peers, key=times.__getitem__)
+            ratios[case.name] = times[fastest] / times["keel"]
+            result |= {"fastest_peer": fastest, "ratio": ratios[case.name]}
+        if flags.json:
+            flags.json.write_text(json.dumps(results, indent=1))
+        if flags.svg and ratios:
+            title = f"Times faster than the fastest peer, on {where} (logarithmic)"
+            flags.svg.write_text(chart(title, ratios))
     if not ratios and not disputes:
         sys.exit("no case with a peer matches the filter")
-    if flags.svg and ratios:
-        title = f"Times faster than the fastest peer, on {where} (logarithmic)"
-        flags.svg.write_text(chart(title, ratios))
     if disputes:
         sys.exit("\n".join(disputes))
 

@@ -58,7 +58,7 @@ inline int TeamBits(int64_t elements, Widest widest) {
   if (widest == Widest::kBlock && elements >= kBlockTeamElements)
     return std::countr_zero<unsigned>(kStepThreads);
   return std::min<int>(
-      std::bit_width<uint64_t>(std::max<int64_t>(elements - 1, 0) / kElementsPerMember), 5);
+      std::bit_width<uint64_t>(std::max<int64_t>(elements - 1, 0) / kElementsPerMember()), 5);
 }
 
 template <typename Step>

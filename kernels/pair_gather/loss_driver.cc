@@ -148,7 +148,7 @@ class Driver {
     const auto size = static_cast<int>(x_.rows);
     // Half a panel more, so that a column's elements fall in different cache sets.
     const int64_t pitch = RoundUp(size, kWidthAlignment) + kWidthAlignment / 2;
-    const int64_t fit = (op_.device().is_cuda() ? kGpuBandBytes : kCpuBandBytes) /
+    const int64_t fit = (op_.device().is_cuda() ? kGpuBandBytes() : kCpuBandBytes) /
                         std::max(size, 1) / static_cast<int64_t>(sizeof(A));
     band_rows_ = static_cast<int>(std::min<int64_t>(
         std::max<int64_t>(fit / kFewestBandRows, 1) * kFewestBandRows, anchors()));

@@ -6,19 +6,22 @@
 
 #include <cstdint>
 
+#include "kernels/common/tunable.h"
+
 namespace keel::internal::pair_gather {
 
 // The bytes of a band's gaps, and as many again for its weights. Both together should stay in the
 // last-level cache. A band never has fewer rows than a tile.
-inline constexpr int64_t kGpuBandBytes = 16 << 20, kCpuBandBytes = 4 << 20;
+inline constexpr Tunable kGpuBandBytes{16 << 20};
+inline constexpr int64_t kCpuBandBytes = 4 << 20;
 inline constexpr int kFewestBandRows = 64;
 
 // A GPU team grows until each member has at most this many elements of an item.
-inline constexpr int kElementsPerMember = 4;
+inline constexpr Tunable kElementsPerMember{4};
 // Items of at least this many elements get a whole block, where the step allows it.
 inline constexpr int kBlockTeamElements = 2048;
 // Blocks for each multiprocessor that a product's depth is split to reach.
-inline constexpr int kProductBlocksPerMultiprocessor = 3;
+inline constexpr Tunable kProductBlocksPerMultiprocessor{3};
 
 // Elements in a CPU task: enough to hide the cost of handing it out.
 inline constexpr int64_t kCpuTaskElements = 1 << 14;

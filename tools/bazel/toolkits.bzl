@@ -158,9 +158,9 @@ def _python_impl(ctx):
         fail("%s cannot import nanobind. Build the binding with `pip install .`:\n%s" % (python, result.stderr))
     executable, include, nanobind, stable_abi = result.stdout.splitlines()
     ctx.file("interpreter", '#!/bin/sh\nexec "%s" "$@"\n' % executable, executable = True)
-    ctx.symlink(include, "python")
 
-    # Copied, because pip deletes its build environment afterwards.
+    # Copied, because Bazel's sandbox hides the temporary folder, and pip deletes what it put there.
+    ctx.execute(["cp", "-rL", include, "python"])
     ctx.execute(["cp", "-rL", nanobind, "nanobind"])
     defines = ["Py_LIMITED_API=0x030C0000"] if stable_abi == "True" else []
     ctx.file("BUILD.bazel", _PYTHON_BUILD.format(defines = defines))

@@ -5,7 +5,7 @@ cd "$(dirname "$0")/../.."
 # shellcheck source=tools/environment.sh
 source tools/environment.sh
 linters=$(keel_environment lint tools/lint/environment.yml)
-python=$(keel_environment python python/tests/environment.yml)
+python=$(keel_test_python)
 
 lint() { PATH="$linters/bin:$PATH" "$@"; }
 tracked() { git ls-files --cached --others --exclude-standard -- "$@"; }
@@ -26,15 +26,15 @@ lint buildifier -mode=check -lint=warn "${starlark[@]}"
 lint shellcheck -x "${shell[@]}"
 lint ruff format --check
 lint ruff check
-"$python/bin/mypy"
+"$python" -m mypy
 
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 ./bazelw query 'kind("cc_.* rule", //...)' --output=xml >"$scratch/targets.xml"
-"$python/bin/python" tools/lint/check_deps.py "$scratch/targets.xml"
+"$python" tools/lint/check_deps.py "$scratch/targets.xml"
 
 # The build lays out the headers that clang-tidy reads.
 ./bazelw build //... //python:_core.so
 ./bazelw aquery 'mnemonic("(Cpp|Cuda)Compile", //...)' --output=jsonproto >"$scratch/actions.json"
-lint "$python/bin/python" tools/lint/tidy.py "$scratch/actions.json" \
+lint "$python" tools/lint/tidy.py "$scratch/actions.json" \
   "$(./bazelw info execution_root)" "$KEEL_CACHE/tidy"

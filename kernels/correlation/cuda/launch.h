@@ -35,7 +35,7 @@ inline bool WholeQuads(const Problem& p, const Volume& v, int element_bytes) {
 }
 
 inline int SharedBudget(const Operation& op) {
-  return std::min(kSharedBytes, op.limits().shared_bytes_per_block);
+  return std::min(kSharedBytes(), op.limits().shared_bytes_per_block);
 }
 
 // The smallest block size that covers `extent` in as few blocks as `most` does.

@@ -56,7 +56,7 @@ absl::Status LaunchTensorProduct(Operation& op, const Problem& p) {
   const int pitch =
       plan.warps_first * rows * plan.first_width + plan.warps_second * plan.second_width + 8;
   plan.tile = Tile(pitch, 2, warps * 32);
-  const auto [depth, bytes] = Stages(op, p, grid, pitch, kTensorDepth, kTensorStageDepth);
+  const auto [depth, bytes] = Stages(op, p, grid, pitch, kTensorDepth, kTensorStageDepth());
   plan.depth = depth;
   plan.whole_quads = WholeQuads(p, p.volume, p.wide_volume ? 4 : 2);
   KEEL_RETURN_IF_ERROR(Pack(op, p, {{&p.input1, &plan.first}, {&p.input2, &plan.second}}));
@@ -74,7 +74,7 @@ absl::Status LaunchTensorGradient(Operation& op, const Problem& p) {
   plan.band = SplitBand(p, plan.walk.first_x, kTensorGradientChunk);
   plan.warps_channel = Even(tiles_channel, kTensorGradientWarps / std::min(tiles_x, 2));
   plan.warps_x =
-      Even(tiles_x, std::min(kTensorGradientWarpsX, kTensorGradientWarps / plan.warps_channel));
+      Even(tiles_x, std::min(kTensorGradientWarpsX(), kTensorGradientWarps / plan.warps_channel));
   plan.window = RoundUp(kWarpPixels - 1 + plan.band.lead + plan.band.chunk, kTensorDepth);
   plan.stages = shape.rows == 1 ? 1 : 2;
   plan.blocks_y = CeilDiv(p.y.Length(), shape.rows);

@@ -4,14 +4,16 @@
 #ifndef KEEL_KERNELS_CORRELATION_CUDA_TUNING_H_
 #define KEEL_KERNELS_CORRELATION_CUDA_TUNING_H_
 
+#include "kernels/common/tunable.h"
 #include "kernels/correlation/cuda/kernels.h"
 
 namespace keel::internal::correlation {
 
 // Two blocks fit on a multiprocessor of an H100. GPUs with less use what they have.
-inline constexpr int kSharedBytes = 96 << 10;
+inline constexpr Tunable kSharedBytes{96 << 10};
 // Channels in a stage of a product, unless the grid is so small that only latency counts.
-inline constexpr int kRegisterDepth = 8, kTensorStageDepth = 32;
+inline constexpr Tunable kRegisterDepth{8};
+inline constexpr Tunable kTensorStageDepth{32};
 
 // The most that a block takes of each. RegisterProductPlan explains them.
 struct RegisterProductTuning {
@@ -28,7 +30,7 @@ inline constexpr RegisterProductTuning kDilatedTuning = {Tiling::kDilated, 2, 2}
 inline constexpr RegisterProductTuning kOneRowTuning = {Tiling::kOneRow, 4, 1};
 
 // A multiprocessor has four schedulers. With fewer warps than this, tiles are made smaller.
-inline constexpr int kWarpsPerMultiprocessor = 3;
+inline constexpr Tunable kWarpsPerMultiprocessor{3};
 // A thread that shares out the channels keeps at least this many, which pays for adding the parts.
 inline constexpr int kLeastChannelsInSlice = 12;
 // The blocks of a small tiling have at least this many threads, if only to load.
@@ -46,7 +48,7 @@ inline constexpr TensorProductTuning kLargePatchTuning = {kLargePatch, 2, 2, 4};
 inline constexpr TensorProductTuning kOneRowPatchTuning = {kOneRowPatch, 8, 1, 1};
 
 inline constexpr int kTensorGradientWarps = 8;
-inline constexpr int kTensorGradientWarpsX = 4;
+inline constexpr Tunable kTensorGradientWarpsX{4};
 // A patch row wider than this is taken in chunks.
 inline constexpr int kTensorGradientChunk = 48;
 

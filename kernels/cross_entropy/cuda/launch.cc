@@ -46,7 +46,7 @@ absl::Status LaunchTiles(Operation& op, const Problem& p) {
     return (planar ? p.rows / run : 1) * CeilDiv(run, threads);
   };
   int threads = kMaxTileThreads;
-  while (threads > 64 && (bytes(threads) > kTuning.tile_bytes || run <= threads / 2 ||
+  while (threads > 64 && (bytes(threads) > kTuning.tile_bytes() || run <= threads / 2 ||
                           blocks(threads) < op.limits().multiprocessors)) {
     threads /= 2;
   }
@@ -68,7 +68,7 @@ int64_t Batches(const Problem& p, int64_t classes, int64_t threads) {
 }
 
 absl::Status LaunchRows(Operation& op, const Problem& p, int group) {
-  const int threads = group > 32 ? group : kTuning.small_group_block;
+  const int threads = group > 32 ? group : kTuning.small_group_block();
   const int64_t blocks = CeilDiv(p.rows * p.splits * group, threads),
                 batch_bytes = int64_t{16} * kBatchVectors * threads;
   const bool gradient = p.grad && p.phase != Phase::kSummarize;
@@ -110,7 +110,8 @@ absl::Status SoftmaxOnCuda(Operation& op, Problem p) {
   constexpr int64_t kMaxRun = 1 << 30;  // Classes within a run are counted in 32 bits.
   if (p.phase == Phase::kSummarize && p.classes > kMaxRun)
     return op.Invalid("a shard has ", p.classes, " classes; expected at most ", kMaxRun, ".");
-  const int64_t wanted = int64_t{op.limits().multiprocessors} * kTuning.threads_per_multiprocessor;
+  const int64_t wanted =
+      int64_t{op.limits().multiprocessors} * kTuning.threads_per_multiprocessor();
   const int64_t splits =
       std::max(CeilDiv(p.classes, kMaxRun),
                std::min(wanted / kTuning.split_threads / std::max<int64_t>(p.rows, 1),
@@ -121,10 +122,10 @@ absl::Status SoftmaxOnCuda(Operation& op, Problem p) {
   p.splits = split ? CeilDiv(p.classes, p.split_classes) : 1;
   if (split || (p.phase == Phase::kFinish && !p.grad)) return LaunchSplitRows(op, p);
 
-  const int most = p.grad ? MaxRowThreads(p.dtype, General(p)) : kTuning.forward_max_threads;
+  const int most = p.grad ? MaxRowThreads(p.dtype, General(p)) : kTuning.forward_max_threads();
   int group = 2;  // Two lanes fill a sector.
   while (group < most &&
-         Batches(p, p.classes, group) > (p.rows * group < wanted ? 1 : kTuning.batches))
+         Batches(p, p.classes, group) > (p.rows * group < wanted ? 1 : kTuning.batches()))
     group *= 2;
   return LaunchRows(op, p, group);
 }

@@ -4,6 +4,8 @@
 #ifndef KEEL_KERNELS_CROSS_ENTROPY_CUDA_TUNING_H_
 #define KEEL_KERNELS_CROSS_ENTROPY_CUDA_TUNING_H_
 
+#include "kernels/common/tunable.h"
+
 namespace keel::internal::cross_entropy {
 
 struct Tuning {
@@ -11,19 +13,20 @@ struct Tuning {
   int tile_max_classes = 64;
   // A tile shrinks, down to two warps, to leave room for several blocks on a multiprocessor.
   // The largest leaves room for two on an H100.
-  int tile_bytes = 32 << 10, tile_max_bytes = 108 << 10;
+  Tunable tile_bytes{32 << 10};
+  int tile_max_bytes = 108 << 10;
 
   // A row gets the fewest threads that finish it in this many batches, so that the work per row is
   // spread over many elements. Four batches are also what can stay on chip for the gradient.
-  int batches = 4;
+  Tunable batches{4};
   // Without a gradient nothing is kept, and more, smaller blocks hide each other's reductions.
-  int forward_max_threads = 256;
+  Tunable forward_max_threads{256};
   // The block for groups of a warp or less.
-  int small_group_block = 128;
+  Tunable small_group_block{128};
 
   // Rows are widened, then split, until a multiprocessor has this many threads. They keep 30 KB
   // in flight, twice what an H100 needs to cover its memory latency.
-  int threads_per_multiprocessor = 480;
+  Tunable threads_per_multiprocessor{480};
   int split_threads = 256;
 
   // Rows for each block of the kernels that read only labels.

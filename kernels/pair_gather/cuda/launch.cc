@@ -29,7 +29,7 @@ absl::Status SumLevels(Operation& op, SumRuns<Terms> level) {
 }
 
 int64_t WantedBlocks(const Operation& op) {
-  return int64_t{op.limits().multiprocessors} * kProductBlocksPerMultiprocessor;
+  return int64_t{op.limits().multiprocessors} * kProductBlocksPerMultiprocessor();
 }
 
 int64_t PartsSize(const Operation& op) { return WantedBlocks(op) * kTile * kTile; }

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# bundle_pack.sh OUTPUT INPUT... packs the GPU bundle. Bazel calls it.
+# pack.sh OUTPUT INPUT... packs the GPU bundle. Bazel calls it.
 set -euo pipefail
 output=$1
 shift
@@ -10,7 +10,8 @@ mkdir -p "$bundle"/{bin,lib,peers,python/tests}
 
 for file in "$@"; do
   case $file in
-    *bundle_run.sh) cp "$file" "$bundle/run.sh" ;;
+    *bundle/run.sh) cp "$file" "$bundle/run.sh" ;;
+    *.cc | *.h | *.cu | *.cuh) sha256sum "$file" >>"$bundle/kernels.sha256" ;;
     *wheel.tar) tar -xf "$file" -C "$bundle" ;;
     */peers/*.py) cp "$file" "$bundle/peers/" ;;
     *.py) cp "$file" "$bundle/python/tests/" ;;

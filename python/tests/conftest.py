@@ -1,30 +1,91 @@
 import os
+import sys
 
 import pytest
 import torch
 
 GPUS = [f"cuda:{i}" for i in range(torch.cuda.device_count())]
+REQUIRED = os.environ.get("KEEL_REQUIRE_GPU") == "1"
+SIMULATOR = sys.modules.get("simulated_gpus")  # run_simulated.sh loads it before anything else.
+_gpu_cases_passed = []
 
 
-def _need_gpu(name):
-    if name is not None:
-        return torch.device(name)
-    if os.environ.get("KEEL_REQUIRE_GPU") == "1":
-        pytest.fail("KEEL_REQUIRE_GPU=1, but PyTorch sees no GPU")
-    pytest.skip("no GPU")
+def pytest_addoption(parser):
+    parser.addoption("--gpu", help="run only the GPU cases, on this GPU, such as cuda:1")
 
 
-@pytest.fixture(params=["cpu", *(GPUS or [None])], ids=lambda name: name or "gpu")
+def pytest_configure(config):
+    config.addinivalue_line("markers", "streams: needs PyTorch's caching allocator")
+    config.addinivalue_line("markers", "real: cannot run on simulated GPUs")
+
+
+def pytest_generate_tests(metafunc):
+    """`device` is the CPU and every GPU, and `gpu` every GPU. GPU 0 stays the current one."""
+    only = metafunc.config.getoption("--gpu")
+    gpus = [only] if only else GPUS or ["gpu"]
+    for name, values in (("device", gpus if only else ["cpu", *gpus]), ("gpu", gpus)):
+        if name in metafunc.fixturenames:
+            metafunc.parametrize(name, values, indirect=True)
+
+
+def _on_a_gpu(item):
+    parameters = getattr(item, "callspec", None) and item.callspec.params
+    return bool(parameters) and parameters.get("gpu", parameters.get("device", "cpu")) != "cpu"
+
+
+def pytest_collection_modifyitems(config, items):
+    def wanted(item):
+        if "simulator" in item.fixturenames:
+            return SIMULATOR is not None
+        if SIMULATOR and item.get_closest_marker("real"):
+            return False
+        return _on_a_gpu(item) or not config.getoption("--gpu")
+
+    config.hook.pytest_deselected(items=[item for item in items if not wanted(item)])
+    items[:] = filter(wanted, items)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    result = yield
+    if _on_a_gpu(item):
+        _gpu_cases_passed.append(item.nodeid)
+    return result
+
+
+def pytest_sessionfinish(session):
+    if session.config.getoption("--gpu") and not _gpu_cases_passed:
+        print("\nNo GPU case ran.")
+        session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+
+def _device(name):
+    if name != "cpu" and not GPUS:
+        if REQUIRED:
+            pytest.fail("KEEL_REQUIRE_GPU=1, but PyTorch sees no GPU")
+        pytest.skip("no GPU")
+    return torch.device(name)
+
+
+@pytest.fixture
 def device(request):
-    """The CPU and every GPU. GPU 0 stays the current one throughout."""
-    return _need_gpu(request.param)
+    return _device(request.param)
 
 
-@pytest.fixture(params=GPUS or [None], ids=lambda name: name or "gpu")
+@pytest.fixture
 def gpu(request):
-    return _need_gpu(request.param)
+    return _device(request.param)
+
+
+@pytest.fixture
+def simulator():
+    """For tests that run on simulated GPUs alone."""
+    return SIMULATOR
 
 
 @pytest.fixture(autouse=True)
-def _seed():
+def _seeded_and_without_violations():
     torch.manual_seed(0)
+    yield
+    if SIMULATOR:
+        assert SIMULATOR.take_violations() == []

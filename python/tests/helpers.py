@@ -1,4 +1,11 @@
+import os
+import subprocess
+import sys
+
+import pytest
 import torch
+
+import keel
 
 TOLERANCES = {
     torch.float64: 1e-11,
@@ -28,3 +35,38 @@ def assert_agrees(ours, theirs, inputs, dtype=torch.float64, device="cpu", floor
         scale = max(b.detach().nan_to_num().abs().max().item(), floor) if b.numel() else 0
         tolerance = TOLERANCES[dtype] * scale
         torch.testing.assert_close(a.cpu().double(), b, rtol=0, atol=tolerance, equal_nan=True)
+
+
+# Each takes float [6, 8] and labels [6].
+FUNCTIONS = {
+    "cross_entropy": lambda x, y: keel.cross_entropy(x, y, label_smoothing=0.1),
+    "soft_targets": lambda x, y: keel.cross_entropy(x, x.flip(0).sigmoid(), reduction="none"),
+    "nll": keel.nll_loss,
+    "correlation": lambda x, y: keel.spatial_correlation_sample(*x.view(2, 1, 2, 3, 4), 2, 3),
+    "stereo": lambda x, y: keel.stereo_correlation(*x.view(2, 1, 2, 3, 4), 3, 2),
+    "gather_pairs": lambda x, y: keel.gather_pairs(x, y, y + 1),
+    "gather_rows": keel.gather_rows,
+    "distances": lambda x, y: keel.pair_distances(x, x.flip(0), y, y),
+    "contrastive": lambda x, y: keel.contrastive_loss(x, y, neg_margin=1.5),
+    "triplet": keel.triplet_margin_loss,
+}
+every_function = pytest.mark.parametrize("function", FUNCTIONS.values(), ids=FUNCTIONS)
+
+
+def sample(device, dtype=torch.float32):
+    x = torch.randn(6, 8, device=device, dtype=dtype, requires_grad=True)
+    return x, torch.tensor([0, 1, 2, 0, 1, 2], device=device)
+
+
+def with_gradient(function, x, y):
+    value = function(x, y)
+    return value.detach(), torch.autograd.grad(value.square().sum(), x)[0]
+
+
+def run_python(*arguments, status=0, **environment):
+    """In a new process. Returns what it printed on both streams."""
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"} | environment
+    command = [sys.executable, *map(str, arguments)]
+    result = subprocess.run(command, capture_output=True, text=True, env=environment, timeout=300)
+    assert result.returncode == status, result.stderr
+    return result.stdout + result.stderr

@@ -15,12 +15,12 @@ import keel
 ROWS = {1: [17], 2: [13, 4], 3: [6, 0, 11]}
 
 
-def start(rank, size, backend, store, scenario, seconds):
+def start(rank, size, backend, devices, store, scenario, seconds):
     os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
     torch.set_num_threads(1)
     torch.manual_seed(0)
-    device = torch.device("cuda", rank) if backend == "nccl" else torch.device("cpu")
-    if backend == "nccl":
+    device = devices[rank]
+    if device.type == "cuda":
         torch.cuda.set_device(device)
     timeout = datetime.timedelta(seconds=seconds)
     dist.init_process_group(backend, f"file://{store}", timeout, size, rank)
@@ -111,12 +111,22 @@ def everything(*arguments):
     dist.destroy_process_group()
 
 
-@pytest.mark.parametrize("backend", ["gloo", "nccl"])
+CPUS = [torch.device("cpu")] * 3
+
+
 @pytest.mark.parametrize("size", [1, 2, 3])
-def test_ranks_match_one_process(tmp_path, size, backend):
-    if backend == "nccl" and torch.cuda.device_count() < size:
-        pytest.skip(f"needs {size} GPUs")
-    mp.spawn(start, (size, backend, tmp_path / "store", everything, 120), size)
+def test_ranks_match_one_process(tmp_path, size):
+    mp.spawn(start, (size, "gloo", CPUS, tmp_path / "store", everything, 120), size)
+
+
+@pytest.mark.streams
+@pytest.mark.parametrize("backend", ["gloo", pytest.param("nccl", marks=pytest.mark.real)])
+def test_ranks_on_gpus_match_one_process(tmp_path, gpu, backend):
+    """Two ranks share a lone GPU, except with NCCL, which does not allow that."""
+    count = torch.cuda.device_count()
+    size = min(count, 2) if backend == "nccl" else 2
+    devices = [gpu, torch.device("cuda", (gpu.index + 1) % count)]
+    mp.spawn(start, (size, backend, devices, tmp_path / "store", everything, 120), size)
 
 
 def one_rank_stalls(rank, size, mine, device):
@@ -132,4 +142,4 @@ def one_rank_stalls(rank, size, mine, device):
 
 
 def test_a_lost_rank_raises(tmp_path):
-    mp.spawn(start, (2, "gloo", tmp_path / "store", one_rank_stalls, 120), 2)
+    mp.spawn(start, (2, "gloo", CPUS, tmp_path / "store", one_rank_stalls, 120), 2)

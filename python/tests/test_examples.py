@@ -1,35 +1,25 @@
 """Runs the examples, and the Python blocks of the manual."""
 
-import os
 import re
 import socket
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
+from helpers import run_python
 
 ROOT = Path(__file__).parents[2]
 if not (ROOT / "examples").is_dir():
     pytest.skip("needs the checkout", allow_module_level=True)
 
 
-def output_of(*arguments):
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
-    command = [sys.executable, *map(str, arguments)]
-    result = subprocess.run(command, capture_output=True, text=True, env=environment, timeout=300)
-    assert result.returncode == 0, result.stderr
-    return result.stdout
-
-
 def test_stereo_disparity(tmp_path):
-    text = output_of(ROOT / "examples/stereo_disparity.py", tmp_path / "out.png")
+    text = run_python(ROOT / "examples/stereo_disparity.py", tmp_path / "out.png")
     assert int(re.search(r"(\d+)% of pixels", text)[1]) >= 80
     assert (tmp_path / "out.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_train_digits():
-    text = output_of(ROOT / "examples/train_digits.py")
+    text = run_python(ROOT / "examples/train_digits.py")
     assert "labels[700] = 10" in text
     assert len(re.findall(r"step 10 skipped: .*labels\[60\] = 10", text)) == 5
     assert int(re.search(r"digits: (\d+)%", text)[1]) >= 80
@@ -39,7 +29,7 @@ def test_uneven_shards():
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
-    text = output_of(*launcher, f"--master-port={port}", ROOT / "examples/uneven_shards.py")
+    text = run_python(*launcher, f"--master-port={port}", ROOT / "examples/uneven_shards.py")
     assert sorted(re.findall(r"(\d+) rows, loss (\S+), on one device \2", text))[0][0] == "18"
     assert text.count("on one device") == 2
 

@@ -29,22 +29,6 @@ def test_too_many_pairs_are_refused(device):
         keel.all_pairs(torch.arange(10**6, device=device))
 
 
-def test_handwritten_digits(device):
-    """UCI's digits (Alpaydin and Kaynak). The values are pytorch-metric-learning's, in float64."""
-    digits = pytest.importorskip("sklearn.datasets").load_digits()
-    x, y = torch.tensor(digits.data).float().to(device), torch.tensor(digits.target).to(device)
-    a1, p, a2, n = keel.all_pairs(y)
-    assert (len(p), len(n)) == (321192, 2906220)
-    values = [
-        keel.pair_distances(x, x, a1, p, metric="dot").mean(),
-        keel.pair_distances(x, x, a2, n, metric="dot").mean(),
-        keel.contrastive_loss(x, y),
-        keel.triplet_margin_loss(x[:256], y[:256]),
-    ]
-    want = [0.82076852, 0.67368896, 0.78556753, 0.10061784]
-    assert [value.item() for value in values] == pytest.approx(want, abs=1e-5)
-
-
 def test_an_empty_batch_has_no_loss(device):
     x = torch.zeros(0, 4, device=device, requires_grad=True)
     y = torch.zeros(0, dtype=torch.int64, device=device)

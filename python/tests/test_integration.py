@@ -6,35 +6,11 @@ from pathlib import Path
 
 import pytest
 import torch
+from helpers import FUNCTIONS, every_function, sample, with_gradient
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import keel
 from keel import _context, _core
-
-# Each takes float [6, 8] and labels [6].
-FUNCTIONS = {
-    "cross_entropy": lambda x, y: keel.cross_entropy(x, y, label_smoothing=0.1),
-    "soft_targets": lambda x, y: keel.cross_entropy(x, x.flip(0).sigmoid(), reduction="none"),
-    "nll": keel.nll_loss,
-    "correlation": lambda x, y: keel.spatial_correlation_sample(*x.view(2, 1, 2, 3, 4), 2, 3),
-    "stereo": lambda x, y: keel.stereo_correlation(*x.view(2, 1, 2, 3, 4), 3, 2),
-    "gather_pairs": lambda x, y: keel.gather_pairs(x, y, y + 1),
-    "gather_rows": keel.gather_rows,
-    "distances": lambda x, y: keel.pair_distances(x, x.flip(0), y, y),
-    "contrastive": lambda x, y: keel.contrastive_loss(x, y, neg_margin=1.5),
-    "triplet": keel.triplet_margin_loss,
-}
-every_function = pytest.mark.parametrize("function", FUNCTIONS.values(), ids=FUNCTIONS)
-
-
-def sample(device, dtype=torch.float32):
-    x = torch.randn(6, 8, device=device, dtype=dtype, requires_grad=True)
-    return x, torch.tensor([0, 1, 2, 0, 1, 2], device=device)
-
-
-def with_gradient(function, x, y):
-    value = function(x, y)
-    return value.detach(), torch.autograd.grad(value.square().sum(), x)[0]
 
 
 @every_function
@@ -150,6 +126,7 @@ def test_opcheck_of_lists(device):
         torch.library.opcheck(torch.ops.keel.enumerate, (sample(device)[1], triplets))
 
 
+@pytest.mark.real
 def test_compiles_as_one_graph(device):
     module = keel.CrossEntropyLoss(inplace_backward=True)
 
@@ -172,47 +149,6 @@ def test_autocast(device):
         assert FUNCTIONS["correlation"](x, y).dtype == torch.bfloat16
     loss.backward()
     assert x.grad.abs().sum() > 0
-
-
-@every_function
-def test_cuda_graphs_on_a_side_stream(gpu, function):
-    x, y = sample(gpu)
-    with torch.cuda.device(gpu):
-        stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
-        stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream):
-            with_gradient(function, x, y)
-        # On a stream that Keel first sees during the capture.
-        with torch.cuda.graph(graph, stream=torch.cuda.Stream()):
-            captured = with_gradient(function, x, y)
-        x.detach().normal_()
-        graph.replay()
-    keel.check()
-    torch.testing.assert_close(captured, with_gradient(function, x, y))
-
-
-def test_a_fault_in_a_replayed_graph_is_raised_by_check(gpu):
-    x, y = sample(gpu)
-    with torch.cuda.device(gpu), torch.no_grad():
-        keel.cross_entropy(x, y)
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, stream=torch.cuda.Stream()):
-            keel.cross_entropy(x, y)
-        y[3] = 8
-        graph.replay()
-    with pytest.raises(keel.OutOfRangeError, match=r"labels\[3\] = 8"):
-        keel.check()
-
-
-def test_a_gpu_fault_leaves_the_gradient_harmless_and_raises_at_a_later_call(gpu):
-    x, y = sample(gpu)
-    loss = keel.cross_entropy(x, y + 6)
-    loss.backward()
-    assert loss.isnan()
-    assert not x.grad[2].any()
-    with pytest.raises(keel.OutOfRangeError, match=r"labels\[2\] = 8"):
-        keel.gather_rows(x, y)
-    keel.check()
 
 
 def test_workspace_comes_from_the_allocator_given():

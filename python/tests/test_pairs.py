@@ -6,9 +6,9 @@ from helpers import TOLERANCES, assert_agrees
 
 import keel
 
-pytest.importorskip("pytorch_metric_learning")
+pytest.importorskip("pytorch_metric_learning", minversion="3.0")
 from pytorch_metric_learning import distances, losses, miners
-from pytorch_metric_learning.utils import loss_and_miner_utils as lmu
+from pytorch_metric_learning.utils import indexing
 
 METRICS = ["l2", "squared_l2", "dot"]
 # Several classes, one class, all classes distinct, and one row.
@@ -29,7 +29,7 @@ def peer_distance(metric, normalize):
 @pytest.mark.parametrize("labels", [*LABELS, torch.zeros(0).long()])
 def test_lists_are_the_peers(device, labels):
     ours = keel.all_pairs(labels.to(device)) + keel.all_triplets(labels.to(device))
-    theirs = (*lmu.get_all_pairs_indices(labels), *lmu.get_all_triplets_indices(labels))
+    theirs = (*indexing.get_all_pairs_indices(labels), *indexing.get_all_triplets_indices(labels))
     assert [x.tolist() for x in ours] == [x.tolist() for x in theirs]
 
 

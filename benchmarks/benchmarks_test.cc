@@ -133,7 +133,12 @@ TEST(Report, SaysWhenTheBaselineDoesNotFit) {
   baseline.concurrent = true;
   EXPECT_THAT(ToTable(Timed({1}, 0), baseline), HasSubstr("was --concurrent"));
   baseline.measurements[0].workload = "other";
-  EXPECT_THAT(ToTable(Timed({1}, 0), baseline), HasSubstr("no time for any"));
+  EXPECT_THAT(ToTable(Timed({1}, 0), baseline), HasSubstr("no time for these workloads"));
+  Results elsewhere = Timed({1}, 0), two = Timed({1, 1}, 0);
+  elsewhere.columns[0].name = "Another model";
+  elsewhere.columns[0].uuid = "GPU-another";
+  EXPECT_THAT(ToTable(Timed({1}, 0), elsewhere), HasSubstr("cuda:0 (Another model)"));
+  EXPECT_THAT(ToTable(two, Timed({1}, 0)), HasSubstr("no time for these workloads on cuda:1"));
 }
 
 TEST(Verify, FindsOneSmallWrongValueInAnyCopy) {

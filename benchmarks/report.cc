@@ -72,9 +72,20 @@ std::vector<std::string> Findings(const Results& results, const Results& baselin
   const auto compared = [&](const Measurement& m) {
     return ChangeSince(baseline, results, m).has_value();
   };
-  if (!baseline.columns.empty() && std::ranges::none_of(results.measurements, compared)) {
-    findings.emplace_back("The baseline has no time for any of these workloads on these devices.");
-  } else if (!baseline.columns.empty() && baseline.concurrent != results.concurrent) {
+  const auto describe = [](std::string* out, const Column& column) {
+    absl::StrAppend(out, column.device, " (", column.name, ")");
+  };
+  for (const Column& column : results.columns) {
+    const auto here = [&](const Measurement& m) {
+      return m.device == column.device && compared(m);
+    };
+    if (baseline.columns.empty() || std::ranges::any_of(results.measurements, here)) continue;
+    findings.push_back(absl::StrCat("The baseline has no time for these workloads on ",
+                                    absl::StrJoin({column}, "", describe), ". It has ",
+                                    baseline.Workloads().size(), " workloads on ",
+                                    absl::StrJoin(baseline.columns, ", ", describe), "."));
+  }
+  if (!baseline.columns.empty() && baseline.concurrent != results.concurrent) {
     findings.emplace_back("Only one of this run and the baseline was --concurrent.");
   }
   for (const Column& column : results.columns) {

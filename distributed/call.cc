@@ -35,8 +35,6 @@ absl::StatusOr<TensorView> Side::Result(const TensorView& output, DType dtype) {
   return staged;
 }
 
-// One broadcast from each rank moves exactly its rows, where an all-gather would pad to the
-// largest.
 absl::StatusOr<TensorView> Side::GatherRows(const ShardLayout& layout, const TensorView& shard,
                                             const TensorView& whole) {
   Dims shape = shard.shape;
@@ -44,20 +42,16 @@ absl::StatusOr<TensorView> Side::GatherRows(const ShardLayout& layout, const Ten
   KEEL_ASSIGN_OR_RETURN(
       TensorView all, whole.present() ? Result(whole, whole.dtype) : Allocate(shard.dtype, shape));
   KEEL_RETURN_IF_ERROR(Copy(layout.Part(all, rank), shard));
-  for (int root = 0; root < layout.ranks(); ++root)
-    Plan(Transfer::Kind::kBroadcast, layout.Part(all, root), layout.Part(all, root), root);
+  Plan(Transfer::Kind::kGatherRows, layout.Part(all, rank), all, -1, layout);
   return all;
 }
 
-void Side::SumRows(const ShardLayout& layout, const TensorView& whole, const TensorView& shard) {
-  for (int root = 0; root < layout.ranks(); ++root)
-    Plan(Transfer::Kind::kReduce, layout.Part(whole, root), root == rank ? shard : TensorView(),
-         root);
-}
-
-absl::Status Side::With(const FaultPolicy& policy, absl::FunctionRef<absl::Status()> body) {
-  const FaultPolicy before = context.SetFaultPolicy(policy);
-  if (before.muted) context.SetFaultPolicy(before);
+absl::Status Side::With(FaultPolicy policy, absl::FunctionRef<absl::Status()> body) {
+  const FaultPolicy before = context.SetFaultPolicy({});
+  policy.muted |= before.muted;
+  policy.skip = before.skip;
+  policy.tag = before.tag;
+  context.SetFaultPolicy(policy);
   absl::Status status = body();
   context.SetFaultPolicy(before);
   return status;

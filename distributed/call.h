@@ -46,14 +46,17 @@ class Side {
   // every rank's rows, and `shard` this rank's.
   absl::StatusOr<TensorView> GatherRows(const ShardLayout& layout, const TensorView& shard,
                                         const TensorView& whole = {});
-  void SumRows(const ShardLayout& layout, const TensorView& whole, const TensorView& shard);
+  void SumRows(const ShardLayout& layout, const TensorView& whole, const TensorView& shard) {
+    Plan(Transfer::Kind::kSumRows, whole, shard, -1, layout);
+  }
   void Sum(const TensorView& values) { Plan(Transfer::Kind::kAllReduce, values, values); }
-  void Plan(Transfer::Kind kind, const TensorView& from, const TensorView& to, int peer = 0) {
-    transfers_.push_back({kind, member, from, to, peer});
+  void Plan(Transfer::Kind kind, const TensorView& from, const TensorView& to, int root = -1,
+            const ShardLayout& layout = ShardLayout()) {
+    transfers_.push_back({kind, member, from, to, root, layout});
   }
 
-  // Runs `body` with faults reported under `policy`.
-  absl::Status With(const FaultPolicy& policy, absl::FunctionRef<absl::Status()> body);
+  // Runs `body` with faults placed or muted as in `policy`. The rest of the context's stays.
+  absl::Status With(FaultPolicy policy, absl::FunctionRef<absl::Status()> body);
 
   const int member, rank;
   Context& context;

@@ -4,6 +4,7 @@
 #include "distributed/call.h"
 #include "distributed/sharded.h"
 #include "guards/status_macros.h"
+#include "kernels/checks/fingerprint.h"
 #include "kernels/common/layout.h"
 #include "kernels/cross_entropy/arguments.h"
 
@@ -17,6 +18,14 @@ using internal::Transfer;
 using internal::cross_entropy::CheckArguments;
 
 constexpr int kRows = 0, kClasses = 1;
+
+std::string DescribeMismatch(const Fault& fault) {
+  return absl::StrCat("the ranks disagree: the labels or weights of rank ", fault.position,
+                      " differ from those of rank 0. With the classes split, every rank needs the "
+                      "same rows.");
+}
+constexpr FaultKind kMismatch = {
+    .plural = "ranks", .names = {"labels"}, .describe = DescribeMismatch, .invalid = true};
 
 absl::StatusOr<ShardLayout> AgreeOnLogits(internal::Call& call,
                                           const PerMember<CrossEntropyInputs>& inputs,
@@ -58,8 +67,9 @@ absl::Status DataParallelCrossEntropy(Group& group, const PerMember<CrossEntropy
   if (reduces && !in[0].denominator.present()) {
     KEEL_RETURN_IF_ERROR(call.Step([&](Side& side) -> absl::Status {
       CrossEntropyInputs& mine = in[side.member];
-      KEEL_ASSIGN_OR_RETURN(const TensorView weight,
-                            side.Allocate(AccumulatorOf(mine.logits.dtype), {}));
+      const bool two = mine.weight.present() && options.z_loss > 0;
+      KEEL_ASSIGN_OR_RETURN(const TensorView weight, side.Allocate(AccumulatorOf(mine.logits.dtype),
+                                                                   two ? Dims{2} : Dims()));
       KEEL_RETURN_IF_ERROR(side.With({.muted = true}, [&] {
         return CrossEntropy(side.context, mine, {.denominator = weight}, options);
       }));
@@ -83,37 +93,58 @@ absl::Status DataParallelCrossEntropy(Group& group, const PerMember<CrossEntropy
 absl::Status VocabParallelCrossEntropy(Group& group, const PerMember<CrossEntropyInputs>& inputs,
                                        const PerMember<CrossEntropyOutputs>& outputs,
                                        const CrossEntropyOptions& options) {
+  return VocabParallelCrossEntropyKeeping(group, inputs, outputs,
+                                          PerMember<TensorView>(inputs.size()), options)
+      .status();
+}
+
+absl::StatusOr<ShardLayout> VocabParallelCrossEntropyKeeping(
+    Group& group, const PerMember<CrossEntropyInputs>& inputs,
+    const PerMember<CrossEntropyOutputs>& outputs, const PerMember<TensorView>& kept,
+    const CrossEntropyOptions& options) {
   static constexpr char kName[] = "vocab_parallel_cross_entropy";
-  internal::Call call(group, kName, {inputs.size(), outputs.size()});
-  KEEL_ASSIGN_OR_RETURN(const ShardLayout layout,
+  internal::Call call(group, kName, {inputs.size(), outputs.size(), kept.size()});
+  KEEL_ASSIGN_OR_RETURN(ShardLayout layout,
                         AgreeOnLogits(call, inputs, outputs, options, kClasses));
   const auto shard = [&](const Side& side) {
     return ClassShard{layout.begin(side.rank), layout.total()};
   };
-  PerMember<TensorView> summaries(group.members());
+  PerMember<TensorView> summaries = kept, hashes(group.members());
   KEEL_RETURN_IF_ERROR(call.Step([&](Side& side) -> absl::Status {
     const CrossEntropyInputs& in = inputs[side.member];
+    const DType wide = AccumulatorOf(in.logits.dtype);
     Dims row_shape = in.logits.shape;
     row_shape[1] = 1;
-    const int64_t rows = DenseBytes(DType::kU8, row_shape);
+    const Dims shape = {group.size(), DenseBytes(DType::kU8, row_shape), kRowSummarySize};
     TensorView& all = summaries[side.member];
-    KEEL_ASSIGN_OR_RETURN(
-        all, side.Allocate(AccumulatorOf(in.logits.dtype), {group.size(), rows, kRowSummarySize}));
-    const TensorView mine(all.Slice(0, side.rank, side.rank + 1).data, all.dtype,
-                          {rows, kRowSummarySize}, all.device);
+    if (!all.present()) {
+      KEEL_ASSIGN_OR_RETURN(all, side.Allocate(wide, shape));
+    }
+    Operation op(side.context, kName);
+    KEEL_RETURN_IF_ERROR(op.Expect({"summaries", all}, {wide}, shape));
     KEEL_RETURN_IF_ERROR(
-        CheckArguments(Operation(side.context, kName),
-                       {in, outputs[side.member], options, false,
-                        internal::cross_entropy::Phase::kFinish, shard(side), all}));
+        CheckArguments(op, {in, outputs[side.member], options, false,
+                            internal::cross_entropy::Phase::kFinish, shard(side), all}));
+    const TensorView mine(all.Slice(0, side.rank, side.rank + 1).data, wide, {shape[1], shape[2]},
+                          all.device);
     side.Plan(Transfer::Kind::kAllGather, mine, all);
+
+    KEEL_ASSIGN_OR_RETURN(hashes[side.member], side.Allocate(DType::kI64, {group.size()}));
+    const TensorView hash = hashes[side.member].Slice(0, side.rank, side.rank + 1);
+    KEEL_RETURN_IF_ERROR(internal::Fingerprint(op, {in.labels, in.weight}, hash.as<int64_t>()));
+    side.Plan(Transfer::Kind::kAllGather, hash, hashes[side.member]);
     return SummarizeClassShard(side.context, in, shard(side), mine, options);
   }));
-  return call.Step([&](Side& side) {
+  KEEL_RETURN_IF_ERROR(call.Step([&](Side& side) {
+    Operation op(side.context, kName);
+    KEEL_RETURN_IF_ERROR(
+        internal::CheckAllEqual(op, hashes[side.member].as<int64_t>(), group.size(), kMismatch));
     return side.With({.rank = side.rank}, [&] {
       return CrossEntropyFromSummaries(side.context, inputs[side.member], shard(side),
                                        summaries[side.member], outputs[side.member], options);
     });
-  });
+  }));
+  return layout;
 }
 
 }  // namespace keel

@@ -34,20 +34,30 @@ absl::StatusOr<ShardLayout> AgreeOnShards(Call& call, const Group& group,
   });
 }
 
-// The ranks that have a whole check it, and all hear of the result.
-absl::Status CheckWholes(Call& call, const ShardLayout& layout, const PerMember<TensorView>& shards,
-                         const PerMember<TensorView>& wholes, int root, bool backward) {
-  return call.Step([&](Side& side) -> absl::Status {
-    const Operation op(side.context, backward ? "gather_shards_backward" : "gather_shards");
-    const bool has_whole = root == kAllRanks || root == side.rank;
-    const TensorView none;
-    const Argument part{"shard", shards[side.member]},
-        all{"whole", has_whole ? wholes[side.member] : none};
-    KEEL_RETURN_IF_ERROR(op.Check({backward ? all : part}, {backward ? part : all}));
-    Dims shape = part.view.shape;
-    shape[0] = layout.total();
-    return has_whole ? op.Expect(all, {part.view.dtype}, shape) : absl::OkStatus();
-  });
+// For a rank that has a whole. The others' are ignored.
+absl::Status CheckWhole(const Side& side, const ShardLayout& layout, const TensorView& shard,
+                        const TensorView& whole, bool backward) {
+  const Operation op(side.context, backward ? "gather_shards_backward" : "gather_shards");
+  const Argument part{"shard", shard}, all{"whole", whole};
+  KEEL_RETURN_IF_ERROR(op.Check({backward ? all : part}, {backward ? part : all}));
+  Dims shape = shard.shape;
+  shape[0] = layout.total();
+  return op.Expect(all, {shard.dtype}, shape);
+}
+
+bool HasWhole(const Side& side, int root) { return root == kAllRanks || root == side.rank; }
+
+absl::Status PlanGather(Side& side, const ShardLayout& layout, const TensorView& shard,
+                        const TensorView& whole, int root) {
+  if (root == kAllRanks) return side.GatherRows(layout, shard, whole).status();
+  if (root != side.rank) {
+    KEEL_ASSIGN_OR_RETURN(const TensorView dense, side.Input(shard, shard.dtype));
+    side.Plan(Transfer::Kind::kGatherRows, dense, {}, root, layout);
+    return absl::OkStatus();
+  }
+  KEEL_ASSIGN_OR_RETURN(const TensorView all, side.Result(whole, whole.dtype));
+  side.Plan(Transfer::Kind::kGatherRows, layout.Part(all, root), all, root, layout);
+  return side.Copy(layout.Part(all, root), shard);
 }
 
 // Either direction of a sharded pair gather: all ranks' pairs meet each rank's rows.
@@ -119,20 +129,29 @@ absl::Status GatherShards(Group& group, const PerMember<TensorView>& shards,
                           const PerMember<TensorView>& wholes, int root) {
   Call call(group, "gather_shards", {shards.size(), wholes.size()});
   KEEL_ASSIGN_OR_RETURN(const ShardLayout layout, AgreeOnShards(call, group, shards, root));
-  KEEL_RETURN_IF_ERROR(CheckWholes(call, layout, shards, wholes, root, false));
+  KEEL_RETURN_IF_ERROR(call.Step([&](Side& side) {
+    const int m = side.member;
+    return HasWhole(side, root) ? CheckWhole(side, layout, shards[m], wholes[m], false)
+                                : absl::OkStatus();
+  }));
+  KEEL_RETURN_IF_ERROR(call.Step([&](Side& side) {
+    return PlanGather(side, layout, shards[side.member], wholes[side.member], root);
+  }));
+  return call.Finish();
+}
+
+absl::Status GatherShardsInto(Group& group, const PerMember<TensorView>& shards,
+                              MakeWhole make_whole, int root) {
+  Call call(group, "gather_shards", {shards.size()});
+  KEEL_ASSIGN_OR_RETURN(const ShardLayout layout, AgreeOnShards(call, group, shards, root));
   KEEL_RETURN_IF_ERROR(call.Step([&](Side& side) -> absl::Status {
-    const TensorView &shard = shards[side.member], &whole = wholes[side.member];
-    if (root != kAllRanks && root != side.rank) {
-      KEEL_ASSIGN_OR_RETURN(const TensorView dense, side.Input(shard, shard.dtype));
-      side.Plan(Transfer::Kind::kSend, dense, {}, root);
-      return absl::OkStatus();
+    const TensorView& shard = shards[side.member];
+    TensorView whole;
+    if (HasWhole(side, root)) {
+      KEEL_ASSIGN_OR_RETURN(whole, make_whole(side.member, layout));
+      KEEL_RETURN_IF_ERROR(CheckWhole(side, layout, shard, whole, false));
     }
-    if (root == kAllRanks) return side.GatherRows(layout, shard, whole).status();
-    KEEL_ASSIGN_OR_RETURN(const TensorView all, side.Result(whole, whole.dtype));
-    for (int peer = 0; peer < group.size(); ++peer) {
-      if (peer != root) side.Plan(Transfer::Kind::kReceive, {}, layout.Part(all, peer), peer);
-    }
-    return side.Copy(layout.Part(all, root), shard);
+    return PlanGather(side, layout, shard, whole, root);
   }));
   return call.Finish();
 }
@@ -141,7 +160,12 @@ absl::Status GatherShardsBackward(Group& group, const PerMember<TensorView>& gra
                                   const PerMember<TensorView>& grad_shards, int root) {
   Call call(group, "gather_shards_backward", {grad_wholes.size(), grad_shards.size()});
   KEEL_ASSIGN_OR_RETURN(const ShardLayout layout, AgreeOnShards(call, group, grad_shards, root));
-  KEEL_RETURN_IF_ERROR(CheckWholes(call, layout, grad_shards, grad_wholes, root, true));
+  KEEL_RETURN_IF_ERROR(call.Step([&](Side& side) {
+    const TensorView& shard = grad_shards[side.member];
+    return HasWhole(side, root)
+               ? CheckWhole(side, layout, shard, grad_wholes[side.member], true)
+               : Operation(side.context, "gather_shards_backward").Check({}, {{"shard", shard}});
+  }));
   KEEL_RETURN_IF_ERROR(call.Step([&](Side& side) -> absl::Status {
     const TensorView &shard = grad_shards[side.member], &whole = grad_wholes[side.member];
     // A sum of 16-bit floats is rounded once.
@@ -150,7 +174,7 @@ absl::Status GatherShardsBackward(Group& group, const PerMember<TensorView>& gra
     const DType dtype = widens ? DType::kF32 : shard.dtype;
     KEEL_ASSIGN_OR_RETURN(const TensorView mine, side.Result(shard, dtype));
     if (root != kAllRanks && root != side.rank) {
-      side.Plan(Transfer::Kind::kReceive, {}, mine, root);
+      side.Plan(Transfer::Kind::kScatterRows, {}, mine, root, layout);
       return absl::OkStatus();
     }
     KEEL_ASSIGN_OR_RETURN(const TensorView all, side.Input(whole, dtype));
@@ -158,9 +182,7 @@ absl::Status GatherShardsBackward(Group& group, const PerMember<TensorView>& gra
       side.SumRows(layout, all, mine);
       return absl::OkStatus();
     }
-    for (int peer = 0; peer < group.size(); ++peer) {
-      if (peer != root) side.Plan(Transfer::Kind::kSend, layout.Part(all, peer), {}, peer);
-    }
+    side.Plan(Transfer::Kind::kScatterRows, all, mine, root, layout);
     return side.Copy(mine, layout.Part(all, root));
   }));
   return call.Finish();

@@ -197,6 +197,16 @@ TEST_F(TwoRanks, OneRanksWrongOutputLeavesTheOthersUnwritten) {
   EXPECT_TRUE(benches[0].Untouched(grad));
 }
 
+TEST_F(TwoRanks, SplitClassesNeedTheSameLabelsAndWeights) {
+  for (const bool weights : {false, true}) {
+    PerMember<CrossEntropyInputs> in = Uniform();
+    for (int m : {0, 1}) in[m].weight = benches[m].Put(kF32, {8}, Values(8, 1 + (weights ? m : 0)));
+    if (!weights) in[1].labels = benches[1].PutIndices({0, 2});
+    ASSERT_OK(VocabParallelCrossEntropy(group, in, Losses()));
+    EXPECT_TRUE(Refuses(group.Synchronize(), {"the labels or weights of rank 1 differ"}));
+  }
+}
+
 TEST_F(TwoRanks, AnAnchorRangeIsRefused) {
   EXPECT_TRUE(Refuses(ShardedContrastiveLoss(group, {{}, {}}, {{}, {}}, {.anchors = {0, 1}}),
                       {"anchors was set"}));
@@ -317,8 +327,8 @@ TEST_F(Costs, CrossEntropy) {
     return CrossEntropyInputs{b.Sparse(kBF16, {640, n}), b.Sparse(kI64, {640})};
   });
   EXPECT_EQ(Bytes(DataParallelCrossEntropy(group, by_row, out)), 8);
-  EXPECT_EQ(Bytes(VocabParallelCrossEntropy(group, by_class, out)), 2 * 640 * 20);
-  EXPECT_LE(group.context(0).peak_workspace_bytes(), 2 * 640 * 20 + 640 * 16);
+  EXPECT_EQ(Bytes(VocabParallelCrossEntropy(group, by_class, out)), 2 * (640 * 20 + 8));
+  EXPECT_LE(group.context(0).peak_workspace_bytes(), 2 * (640 * 20 + 8) + 640 * 16);
 }
 
 // The double's own checks, each with a planted misuse.
@@ -328,7 +338,7 @@ TEST(NcclDouble, EnforcesGroupsAndMatchingCalls) {
   const TensorView a = one.Put(kF32, {4}, Values(4)), b = two.Put(kF32, {4}, Values(4));
   using enum Transfer::Kind;
   for (const Transfer& second :
-       {Transfer{kAllReduce, 1, b.Slice(0, 0, 3), b}, Transfer{kBroadcast, 1, b, b}}) {
+       {Transfer{kAllReduce, 1, b.Slice(0, 0, 3), b}, Transfer{kAllGather, 1, b, b}}) {
     EXPECT_OK(group.ranks().Exchange({{kAllReduce, 0, a, a}, second}));
     EXPECT_FALSE(group.Synchronize().ok());
     EXPECT_THAT(sim::TakeViolations(), ElementsAre(HasSubstr("do not match")));

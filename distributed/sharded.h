@@ -15,6 +15,7 @@
 
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "guards/group.h"
@@ -36,6 +37,10 @@ absl::StatusOr<ShardLayout> LayoutOf(Group& group, const PerMember<TensorView>& 
 // ignored.
 absl::Status GatherShards(Group& group, const PerMember<TensorView>& shards,
                           const PerMember<TensorView>& wholes, int root = kAllRanks);
+// The same into wholes that are made once their size is known, which saves calling LayoutOf().
+using MakeWhole = absl::FunctionRef<absl::StatusOr<TensorView>(int member, const ShardLayout&)>;
+absl::Status GatherShardsInto(Group& group, const PerMember<TensorView>& shards,
+                              MakeWhole make_whole, int root = kAllRanks);
 // Gives each rank its rows of the root's gradient, or of the sum of all ranks'.
 absl::Status GatherShardsBackward(Group& group, const PerMember<TensorView>& grad_wholes,
                                   const PerMember<TensorView>& grad_shards, int root = kAllRanks);
@@ -68,10 +73,18 @@ absl::Status DataParallelCrossEntropy(Group& group, const PerMember<CrossEntropy
                                       const PerMember<CrossEntropyOutputs>& outputs,
                                       const CrossEntropyOptions& options = {});
 
-// Logits are sharded along C. Every rank has all labels, and all weights if there are any.
+// Logits are sharded along C. Every rank has all labels, and all weights if there are any. If those
+// differ between ranks, Group::Synchronize() returns InvalidArgument.
 absl::Status VocabParallelCrossEntropy(Group& group, const PerMember<CrossEntropyInputs>& inputs,
                                        const PerMember<CrossEntropyOutputs>& outputs,
                                        const CrossEntropyOptions& options = {});
+
+// The same, and keeps what CrossEntropyFromSummaries() needs for a backward pass without the other
+// ranks: `summaries`, dense [ranks, rows, kRowSummarySize], and the returned layout of the classes.
+absl::StatusOr<ShardLayout> VocabParallelCrossEntropyKeeping(
+    Group& group, const PerMember<CrossEntropyInputs>& inputs,
+    const PerMember<CrossEntropyOutputs>& outputs, const PerMember<TensorView>& summaries,
+    const CrossEntropyOptions& options = {});
 
 }  // namespace keel
 

@@ -1,5 +1,6 @@
 #include "guards/context.h"
 
+#include <span>
 #include <utility>
 
 #include "absl/log/absl_log.h"
@@ -19,22 +20,32 @@ ContextState::~ContextState() {
     return;
   }
   const absl::StatusOr<DeviceGuard> guard = DeviceGuard::Enter(gpu ? device : Device::Cpu());
-  for (absl::Status status; absl::IsOutOfRange(status = ReadFault(true));) {
+  for (absl::Status status; absl::IsOutOfRange(status = ReadFault(FaultWait::kStream));) {
     ABSL_LOG(ERROR) << "a context was destroyed with a fault that nobody read: "
                     << status.message();
   }
   gpu.reset();
 }
 
-absl::Status ContextState::ReadFault(bool wait) {
+absl::Status ContextState::ReadFault(FaultWait wait) {
   if (gpu != nullptr) {
-    if (!wait && !gpu->may_have_fault()) return absl::OkStatus();
+    if (wait == FaultWait::kNone && !gpu->may_have_fault()) return absl::OkStatus();
     KEEL_ASSIGN_OR_RETURN(const DeviceGuard guard, DeviceGuard::Enter(device));
-    KEEL_ASSIGN_OR_RETURN(record, gpu->TakeFault(wait));
+    KEEL_RETURN_IF_ERROR(gpu->TakeFaults(wait, records));
   }
-  if (record.call == 0) return absl::OkStatus();
-  last_fault = DecodeFault(std::exchange(record, {}), device);
-  return absl::OutOfRangeError(last_fault->Message());
+  if (records[0].call == 0) return absl::OkStatus();
+  last_faults.clear();
+  for (FaultRecord& record : records) {
+    if (record.call != 0) last_faults.push_back(DecodeFault(std::exchange(record, {}), device));
+  }
+  Fault& first = last_fault.emplace(last_faults[0]);
+  for (const Fault& other : std::span(last_faults).subspan(1)) {
+    (other.site.first_call == first.site.first_call ? first.elsewhere : first.later) += other.count;
+    first.later += other.later;
+  }
+  return {
+      first.site.kind->invalid ? absl::StatusCode::kInvalidArgument : absl::StatusCode::kOutOfRange,
+      first.Message()};
 }
 
 }  // namespace internal
@@ -54,6 +65,7 @@ absl::StatusOr<Context> Context::Create(Device device, const ContextOptions& opt
     if (options.stream.value_or(nullptr) != nullptr) {
       return absl::InvalidArgumentError("a stream was given for cpu, which has none.");
     }
+    state->cancelled = options.cancelled;
     state->pool = std::make_unique<ThreadPool>(options.threads, options.borrow_threads);
     if (!options.allocator) state->own_allocator = std::make_shared<internal::HostAllocator>();
   }
@@ -69,12 +81,16 @@ Context::~Context() = default;
 Device Context::device() const { return state_->device; }
 Stream Context::stream() const { return state_->gpu ? state_->gpu->stream() : nullptr; }
 int Context::threads() const { return state_->pool ? state_->pool->threads() : 0; }
-absl::Status Context::Synchronize() { return state_->ReadFault(true); }
-absl::Status Context::Poll() { return state_->ReadFault(false); }
+absl::Status Context::Synchronize() { return state_->ReadFault(internal::FaultWait::kStream); }
+absl::Status Context::SynchronizeDevice() {
+  return state_->ReadFault(internal::FaultWait::kDevice);
+}
+absl::Status Context::Poll() { return state_->ReadFault(internal::FaultWait::kNone); }
 bool Context::may_have_fault() const {
-  return state_->gpu ? state_->gpu->may_have_fault() : state_->record.call != 0;
+  return state_->gpu ? state_->gpu->may_have_fault() : state_->records[0].call != 0;
 }
 const std::optional<Fault>& Context::last_fault() const { return state_->last_fault; }
+const std::vector<Fault>& Context::last_faults() const { return state_->last_faults; }
 int64_t Context::peak_workspace_bytes() const { return state_->peak_workspace_bytes; }
 
 FaultPolicy Context::SetFaultPolicy(const FaultPolicy& policy) {

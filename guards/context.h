@@ -17,8 +17,10 @@
 #define KEEL_GUARDS_CONTEXT_H_
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
+#include <vector>
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
@@ -44,6 +46,9 @@ struct ContextOptions {
   // For the CPU. Uses another library's threads, such as OpenMP's, which would otherwise spin on
   // the cores that the context's own need.
   BorrowThreads borrow_threads;
+  // For the CPU. A long call asks this about 20 times a second, on the caller's thread. If it says
+  // true, the call returns Cancelled, with its outputs partly written.
+  std::function<bool()> cancelled;
 };
 
 // How faults of the following calls are reported.
@@ -54,6 +59,11 @@ struct FaultPolicy {
   // For a shard: its rank, and the global number of its first row.
   int rank = -1;
   int64_t first_row = 0;
+  // For a job that should outlive a bad sample. A bad label counts as ignored, a bad lookup gives
+  // zeros, and a bad pair or triplet is left out, so no result is NaN. They are still recorded.
+  bool skip = false;
+  // Yours to choose. It comes back in the fault's site, to tell which call that was.
+  int64_t tag = 0;
 };
 
 class Context {
@@ -73,6 +83,10 @@ class Context {
   // Reporting clears the fault, and the context goes on working.
   absl::Status Synchronize();
 
+  // The same, but it waits for all streams of the GPU, and does not touch the context's own. For
+  // graphs replayed elsewhere, and for a stream that may be gone.
+  absl::Status SynchronizeDevice();
+
   // The same report without waiting for queued work: a fault shows once the work queued before the
   // first Poll() that noticed it has run. Costs one load when there is none. Safe during capture.
   absl::Status Poll();
@@ -82,6 +96,9 @@ class Context {
 
   // The fault behind the latest OutOfRange.
   const std::optional<Fault>& last_fault() const;
+  // All that it stood for: one for each call that faulted, in order, up to kFaultRecords. The last
+  // one's `later` counts the bad values beyond those.
+  const std::vector<Fault>& last_faults() const;
 
   // Returns the previous policy.
   FaultPolicy SetFaultPolicy(const FaultPolicy& policy);

@@ -16,19 +16,21 @@ namespace keel::internal {
 
 struct ContextState {
   ~ContextState();
-  absl::Status ReadFault(bool wait);
+  absl::Status ReadFault(FaultWait wait);
 
   Device device;
   std::unique_ptr<GpuQueue> gpu;     // On a GPU,
-  std::unique_ptr<ThreadPool> pool;  // or on the CPU, where faults go straight to `record`.
+  std::unique_ptr<ThreadPool> pool;  // or on the CPU, where faults go straight to `records`.
   std::shared_ptr<Allocator> own_allocator;
   Allocator* allocator = nullptr;
+  std::function<bool()> cancelled;
 
-  FaultRecord record = {};
+  FaultRecords records = {};
   uint32_t raised = 0;
   uint64_t calls = 0;
   FaultPolicy policy;
   std::optional<Fault> last_fault;
+  std::vector<Fault> last_faults;
 
   int64_t workspace_bytes = 0, peak_workspace_bytes = 0;
 };

@@ -180,5 +180,36 @@ TEST(ThreadPool, RunsEachTaskOnceEvenInAForkedChild) {
 #endif
 }
 
+TEST_P(ContextTest, EachFaultyCallIsKeptWithItsTagUpToTheLimit) {
+  for (int call = 0; call < kFaultRecords + 2; ++call) {
+    ctx().SetFaultPolicy({.tag = 100 + call});
+    LookUp(*bench, ctx(), {1, 10 + call});
+  }
+  EXPECT_TRUE(Faults(ctx().SynchronizeDevice(), {"ids[1] = 10", "Later calls met 65 more."}));
+  ASSERT_EQ(ctx().last_faults().size(), kFaultRecords);
+  for (int call = 0; call < kFaultRecords; ++call) {
+    const Fault& fault = ctx().last_faults()[call];
+    EXPECT_EQ(std::tuple(fault.site.tag, fault.value, fault.later),
+              std::tuple(100 + call, 10 + call, call == kFaultRecords - 1 ? 2 : 0));
+  }
+  EXPECT_OK(ctx().Synchronize());
+}
+
+TEST(CpuContext, ALongCallCanBeCancelledAndAShortOneIsNotAsked) {
+  int asked = 0;
+  Context context = Must(
+      Context::Create(Device::Cpu(), {.threads = 1, .cancelled = [&] { return ++asked > 0; }}));
+  std::atomic<int> done = 0;
+  const auto slow = [&](int64_t, int64_t, int) {
+    ++done;
+    std::this_thread::sleep_for(std::chrono::milliseconds(10));
+  };
+  EXPECT_OK(Operation(context, "short").ForRanges(1, 1, slow));
+  EXPECT_TRUE(Fails(Operation(context, "long").ForRanges(1000, 1, slow),
+                    absl::StatusCode::kCancelled, {"long on cpu"}));
+  EXPECT_EQ(asked, 1);
+  EXPECT_LT(done, 20);
+}
+
 }  // namespace
 }  // namespace keel::testing

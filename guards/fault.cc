@@ -6,28 +6,52 @@
 #include "absl/strings/str_format.h"
 
 namespace keel {
-namespace {
 
-// "25", or "1, 20, 33" in a tensor of several axes.
-std::string Coordinates(const FaultSite& site, int64_t position) {
-  std::string text;
-  for (int i = 2; i >= 0; --i) {
-    if (site.extents[i] == 0) continue;
-    text = absl::StrCat(", ", position % site.extents[i], text);
-    position /= site.extents[i];
-  }
-  return absl::StrCat(position, text);
+const char* Fault::argument() const {
+  return axis == 0 && site.name != nullptr ? site.name : site.kind->names[axis];
 }
 
-}  // namespace
+Dims Fault::Coordinates() const {
+  Dims coordinates = {position};
+  for (int i = 2; i >= 0; --i) {
+    if (site.extents[i] == 0) continue;
+    coordinates.insert(coordinates.begin() + 1, coordinates[0] % site.extents[i]);
+    coordinates[0] /= site.extents[i];
+  }
+  return coordinates;
+}
+
+std::string Fault::Place() const { return argument() + ToString(Coordinates()); }
+
+FaultFields Fault::Fields() const {
+  const Dims coordinates = Coordinates();
+  FaultFields fields{.axes = static_cast<int>(coordinates.size()),
+                     .position = position,
+                     .value = value,
+                     .lowest = lowest,
+                     .highest = highest,
+                     .limit = site.limits[axis],
+                     .count = std::min(count, site.total),
+                     .total = site.total,
+                     .real = site.kind->real,
+                     .skipped = site.skips != 0,
+                     .ordinal = device.is_cuda() ? device.ordinal() : -1,
+                     .rank = static_cast<int>(site.rank),
+                     .tag = site.tag};
+  std::string_view(site.operation).copy(fields.operation, sizeof fields.operation - 1);
+  std::string_view(argument() != nullptr ? argument() : "")
+      .copy(fields.argument, sizeof fields.argument - 1);
+  std::ranges::copy(coordinates, fields.coordinates);
+  return fields;
+}
 
 std::string Fault::Message() const {
   std::string text = absl::StrFormat("%s on %v%s: ", site.operation, device,
                                      site.rank < 0 ? "" : absl::StrCat(" (rank ", site.rank, ")"));
   if (site.kind->describe != nullptr) return text + site.kind->describe(*this);
   const int64_t limit = site.limits[axis];
-  absl::StrAppendFormat(&text, "%s[%s] = %d is outside [%d, %d). ", site.kind->names[axis],
-                        Coordinates(site, position), value, site.wraps ? -limit : 0, limit);
+  absl::StrAppendFormat(&text, "%s = %d is outside [%d, %d). ", Place(), value,
+                        site.wraps ? -limit : 0, limit);
   // Replays of one captured call add up, and can pass its total.
   absl::StrAppendFormat(&text, "%d of %d %s%s %s out of range.", std::min(count, site.total),
                         site.total, site.kind->plural, site.rank < 0 ? "" : " on that rank",
@@ -37,6 +61,7 @@ std::string Fault::Message() const {
       absl::StrAppend(&text, " ", hint);
     }
   }
+  if (elsewhere > 0) absl::StrAppend(&text, " The call's other lists hold ", elsewhere, " more.");
   if (later > 0) absl::StrAppend(&text, " Later calls met ", later, " more.");
   return text;
 }

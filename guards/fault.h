@@ -12,6 +12,17 @@
 
 namespace keel {
 
+// A fault in plain data, which can be sent to another process.
+struct FaultFields {
+  char operation[40], argument[64];
+  int axes;
+  int64_t coordinates[4], position;
+  int64_t value, lowest, highest, limit, count, total;
+  bool real, skipped;
+  int ordinal, rank;  // -1 for the CPU, and outside a group.
+  int64_t tag;
+};
+
 struct Fault {
   Device device;
   FaultSite site;
@@ -21,7 +32,13 @@ struct Fault {
   int64_t count = 0;   // Bad positions in that call.
   int64_t lowest = 0;  // The extremes of its bad values.
   int64_t highest = 0;
-  int64_t later = 0;  // Bad positions in later calls, up to the read.
+  int64_t later = 0;      // Bad positions in later calls, up to the read.
+  int64_t elsewhere = 0;  // Bad positions in the same call's other lists.
+
+  const char* argument() const;
+  Dims Coordinates() const;   // Of `position`. Beyond four axes, the last ones count as one.
+  std::string Place() const;  // "labels[1, 25]"
+  FaultFields Fields() const;
 
   // "cross_entropy on cuda:1: labels[25] = 1000 is outside [0, 1000). 3 of 32 labels are ..."
   std::string Message() const;
@@ -35,6 +52,8 @@ struct FaultKind {
   std::string (*hint)(const Fault&) = nullptr;
   // Optional: the whole wording, for a fault that is not a value out of range.
   std::string (*describe)(const Fault&) = nullptr;
+  bool real = false;     // Whether values are the bits of a double.
+  bool invalid = false;  // Whether it is reported as InvalidArgument, and not as OutOfRange.
 };
 
 // `site` with the total and extents of `positions`, so that messages give coordinates.

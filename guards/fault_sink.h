@@ -29,10 +29,16 @@ struct FaultSite {
   int64_t wraps = 0;                // and at least 0, or at least -limit if this is 1.
   int64_t extents[3] = {};          // Trailing extents of a tensor of positions; 0 if unused.
   int64_t detail = 0;               // For the kind's hint.
-  const char* operation = nullptr;  // This and the rest are set by Operation::Faults().
+  const char* operation = nullptr;  // This and the next five are set by Operation::Faults().
   int64_t rank = -1;
   int64_t first_row = 0;
+  int64_t tag = 0, skips = 0;  // As in the context's FaultPolicy.
+  uint64_t first_call = 0;     // Shared by the sites of one Operation.
+  const char* name = nullptr;  // If the caller sets it, it replaces the kind's name for axis 0.
 };
+
+// A context keeps the faults of this many calls apart, between two reads.
+inline constexpr int kFaultRecords = 64;
 
 // All zero means no fault. Every update is an addition or a maximum, so the result does not depend
 // on the order of threads.
@@ -43,9 +49,9 @@ struct FaultRecord {
   static constexpr uint64_t kValueMask = (uint64_t{1} << kValueBits) - 1;
   static constexpr uint64_t kSignBit = uint64_t{1} << 63;
 
-  uint64_t call;  // The first call that faulted. Only its faults are kept.
+  uint64_t call;  // The call whose faults these are.
   uint64_t count;
-  uint64_t later;  // Faults of the calls after it.
+  uint64_t later;  // In the last record: faults of the calls that found none free.
   uint64_t first[3];
   uint64_t highest, lowest;  // Extreme bad values, mapped so that both are unsigned maxima.
   FaultSite site;
@@ -61,25 +67,30 @@ struct FaultSink {
 
   KEEL_HOST_DEVICE void Record(int64_t position, int64_t value, int axis = 0) const {
     if (record == nullptr) return;
-    const uint64_t owner = Claim(&record->call, call);
-    if (owner == 0) {
-      record->site = site;
-      *raised = 1;
-    } else if (owner != call) {
-      Add(&record->later);
-      return;
+    // Calls run in order, so each takes the first record that is free.
+    FaultRecord* mine = record;
+    uint64_t owner = 0;
+    while ((owner = Claim(&mine->call, call)) != 0 && owner != call) {
+      if (mine + 1 == record + records) return Add(&mine->later);
+      ++mine;
     }
-    Add(&record->count);
+    if (owner == 0) {
+      mine->site = site;
+      *raised = 1;
+    }
+    Add(&mine->count);
     const auto bits = static_cast<uint64_t>(value);
     const uint64_t key = ~static_cast<uint64_t>(position * 4 + axis) << FaultRecord::kValueBits;
     KEEL_UNROLL
     for (int i = 0; i < 3; ++i) {
-      Max(&record->first[i],
-          key | (bits >> (i * FaultRecord::kValueBits) & FaultRecord::kValueMask));
+      Max(&mine->first[i], key | (bits >> (i * FaultRecord::kValueBits) & FaultRecord::kValueMask));
     }
-    Max(&record->highest, bits ^ FaultRecord::kSignBit);
-    Max(&record->lowest, ~bits ^ FaultRecord::kSignBit);
+    Max(&mine->highest, bits ^ FaultRecord::kSignBit);
+    Max(&mine->lowest, ~bits ^ FaultRecord::kSignBit);
   }
+
+  // Whether a bad value should be left out of the result, and not make it NaN.
+  KEEL_HOST_DEVICE bool skips() const { return site.skips != 0; }
 
   // The same range checks with nothing recorded, for a second pass over values already checked.
   KEEL_HOST_DEVICE FaultSink Muted() const { return {nullptr, nullptr, call, site}; }
@@ -88,6 +99,7 @@ struct FaultSink {
   volatile uint32_t* raised = nullptr;  // In host memory, so that polling costs one load.
   uint64_t call = 0;
   FaultSite site;
+  int records = 1;
 
  private:
 #ifdef __CUDA_ARCH__

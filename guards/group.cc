@@ -2,9 +2,8 @@
 
 #include <string_view>
 
-#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
-#include "guards/copy.h"
+#include "guards/operation.h"
 #include "guards/ranks.h"
 #include "guards/status_macros.h"
 
@@ -14,7 +13,10 @@ namespace internal {
 struct Ranks::Ballot {
   int64_t rows;
   absl::StatusCode code;
-  char text[1012];  // The terms, or the error's message.
+  bool wrong_dtype;
+  FaultFields fault;  // With OutOfRange.
+  // The terms, or the error's message.
+  char text[Collectives::kBallotBytes - 16 - sizeof(FaultFields)];
 };
 
 absl::StatusOr<Group> Ranks::CreateGroup(std::vector<Context> members, int first_rank, int size,
@@ -28,11 +30,6 @@ absl::StatusOr<Group> Ranks::CreateGroup(std::vector<Context> members, int first
   ranks->size_ = size;
   ranks->members_ = std::move(members);
   ranks->collectives_ = std::move(collectives);
-  for (int m = 0; m < ranks->members() && ranks->members() < size; ++m) {
-    KEEL_ASSIGN_OR_RETURN(
-        ranks->mailboxes_.emplace_back(),
-        Buffer::Allocate(ranks->members_[m].device(), DType::kU8, {size, sizeof(Ballot)}));
-  }
   return Group(std::move(ranks));
 }
 
@@ -43,36 +40,29 @@ absl::Status Ranks::Exchange(const std::vector<Transfer>& transfers) {
   return members() < size_ ? collectives_->Wait() : absl::OkStatus();
 }
 
-absl::Status Ranks::ShareBallots(std::vector<Ballot>& ballots) {
-  // The caller may have queued collectives of its own.
-  KEEL_RETURN_IF_ERROR(collectives_->Wait());
-  std::vector<Transfer> transfers;
-  for (int m = 0; m < members(); ++m) {
-    const int rank = first_rank_ + m;
-    const TensorView mine = mailboxes_[m].view().Slice(0, rank, rank + 1);
-    KEEL_RETURN_IF_ERROR(Upload(members_[m], mine, &ballots[rank]));
-    transfers.push_back({Transfer::Kind::kAllGather, m, mine, mailboxes_[m]});
-  }
-  KEEL_RETURN_IF_ERROR(Exchange(transfers));
-  return Download(members_[0], ballots.data(), mailboxes_[0]);
-}
-
 absl::StatusOr<ShardLayout> Ranks::Agree(absl::FunctionRef<absl::StatusOr<Proposal>(int)> propose) {
+  static_assert(sizeof(Ballot) == Collectives::kBallotBytes);
+  const std::string callers_terms = std::exchange(callers_terms_, "");
   std::vector<Ballot> ballots(size_);
   for (int m = 0; m < members(); ++m) {
     const absl::StatusOr<Proposal> proposal = propose(m);
-    Ballot& ballot =
-        ballots[first_rank_ + m] = {proposal.ok() ? proposal->rows : 0, proposal.status().code()};
-    (proposal.ok() ? std::string_view(proposal->terms) : proposal.status().message())
-        .copy(ballot.text, sizeof ballot.text - 1);
+    const absl::Status& status = proposal.status();
+    const std::optional<Fault>& fault = members_[m].last_fault();
+    Ballot& ballot = ballots[first_rank_ + m] = {
+        proposal.ok() ? proposal->rows : 0, status.code(), IsWrongDType(status), {.rank = -1}};
+    if (absl::IsOutOfRange(status) && fault) ballot.fault = fault->Fields();
+    const std::string text =
+        proposal.ok() ? proposal->terms + callers_terms : std::string(status.message());
+    text.copy(ballot.text, sizeof ballot.text - 1);
   }
-  if (members() < size_) KEEL_RETURN_IF_ERROR(ShareBallots(ballots));
+  if (members() < size_) KEEL_RETURN_IF_ERROR(collectives_->ShareBallots(ballots.data()));
   for (int r = 0; r < size_; ++r) {
-    const std::string_view text = ballots[r].text;
-    if (ballots[r].code == absl::StatusCode::kOk) continue;
-    return absl::Status(ballots[r].code, absl::StrContains(text, "(rank ")
-                                             ? std::string(text)
-                                             : absl::StrCat("rank ", r, ": ", text));
+    const auto& [rows, code, wrong_dtype, fault, text] = ballots[r];
+    if (code == absl::StatusCode::kOk) continue;
+    if (code == absl::StatusCode::kOutOfRange) last_fault_ = fault;
+    // The message of a fault in a shard names its rank already.
+    const absl::Status status(code, fault.rank >= 0 ? text : absl::StrCat("rank ", r, ": ", text));
+    return wrong_dtype ? MarkWrongDType(status) : status;
   }
   std::vector<int64_t> rows;
   for (int r = 0; r < size_; ++r) {
@@ -105,6 +95,7 @@ int Group::size() const { return ranks_->size_; }
 int Group::members() const { return ranks_->members(); }
 int Group::rank(int member) const { return ranks_->first_rank_ + member; }
 Context& Group::context(int member) { return ranks_->members_[member]; }
+const std::optional<FaultFields>& Group::last_fault() const { return ranks_->last_fault_; }
 bool Group::aborted() const { return ranks_->collectives_->aborted(); }
 
 absl::Status Group::Synchronize() {

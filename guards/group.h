@@ -1,5 +1,5 @@
-// A Group is an ordered list of GPUs that work on one batch. Its "members" are the ranks that this
-// process drives: all of them, or one. Create it with nccl.h, and use it with //distributed.
+// A Group is an ordered list of devices that work on one batch. Its "members" are the ranks that
+// this process drives: all of them, or one. Create it with nccl.h, and use it with //distributed.
 //
 // Every rank must make the same calls in the same order, and then gets the same status from each. A
 // group of one process learns that without waiting for its GPUs. Across processes, each agreement
@@ -9,6 +9,7 @@
 #define KEEL_GUARDS_GROUP_H_
 
 #include <memory>
+#include <optional>
 
 #include "absl/status/status.h"
 #include "guards/context.h"
@@ -36,6 +37,9 @@ class Group {
   // global position, and all faults are cleared. Use this in place of the contexts' own
   // Synchronize().
   absl::Status Synchronize();
+
+  // The fault behind the latest OutOfRange, whichever rank met it.
+  const std::optional<FaultFields>& last_fault() const;
 
   // Whether a lost rank or a failed exchange has ended the group, and freed its communicators.
   bool aborted() const;

@@ -43,6 +43,11 @@ void HostAllocator::Deallocate(void* pointer, size_t /*bytes*/, Stream /*stream*
   const size_t capacity = capacities_.extract(pointer).mapped();
   in_use_ -= capacity;
   free_.emplace(capacity, pointer);
+  while (in_use_ == 0 && held_ > kMostKept) {
+    const auto largest = free_.extract(std::prev(free_.end()));
+    std::free(largest.mapped());
+    held_ -= largest.key();
+  }
 }
 
 void HostAllocator::Trim() {

@@ -16,9 +16,12 @@ namespace keel::internal {
 absl::StatusOr<void*> AllocateHost(size_t bytes);
 
 // Keeps freed blocks, because faulting in fresh pages takes longer than most kernels. It drops them
-// rather than hold more than twice the most that was ever in use at once.
+// rather than hold more than twice the most that was ever in use at once, or than kMostKept between
+// calls.
 class HostAllocator final : public Allocator {
  public:
+  static constexpr size_t kMostKept = size_t{128} << 20;
+
   ~HostAllocator() override { Trim(); }
   absl::StatusOr<void*> Allocate(size_t bytes, Stream stream) override;
   void Deallocate(void* pointer, size_t bytes, Stream stream) override;

@@ -9,6 +9,7 @@
 
 #include "absl/functional/function_ref.h"
 #include "absl/strings/str_cat.h"
+#include "guards/buffer.h"
 #include "guards/context_state.h"
 #include "guards/device_guard.h"
 #include "guards/ranks.h"
@@ -38,8 +39,8 @@ ncclDataType_t NcclType(DType dtype) {
 // guard, so that "back" is never GPU 0, and the caller's context returns.
 class Nccl final : public internal::Collectives {
  public:
-  Nccl(const std::vector<Context>& contexts, const NcclOptions& options)
-      : timeout_(options.timeout) {
+  Nccl(const std::vector<Context>& contexts, int first_rank, int size, const NcclOptions& options)
+      : first_rank_(first_rank), size_(size), timeout_(options.timeout) {
     for (const Context& context : contexts)
       members_.push_back({context.device(), context.state().gpu.get()});
   }
@@ -49,16 +50,24 @@ class Nccl final : public internal::Collectives {
     for (const Member& member : members_) Release(member, ncclCommDestroy);
   }
 
+  // Up front, so that running out of memory later can still be told to the other processes.
+  absl::Status MakeMailbox() {
+    if (std::ssize(members_) == size_) return absl::OkStatus();
+    KEEL_ASSIGN_OR_RETURN(mailbox_,
+                          Buffer::Allocate(members_[0].device, DType::kU8, {size_, kBallotBytes}));
+    return absl::OkStatus();
+  }
+
   void Adopt(ncclComm_t communicator) { members_[0].communicator = communicator; }
 
-  absl::Status Connect(const ncclUniqueId& id, int first_rank, int size) {
+  absl::Status Connect(const ncclUniqueId& id) {
     owned_ = true;
     return InGroup(std::ssize(members_), [&](int64_t m) -> absl::Status {
       KEEL_ASSIGN_OR_RETURN(const DeviceGuard guard, DeviceGuard::Enter(members_[m].device));
       ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
       config.blocking = 0;  // So that no call can outlast the timeout.
-      return NcclStatus(ncclCommInitRankConfig(&members_[m].communicator, size, id,
-                                               first_rank + static_cast<int>(m), &config),
+      return NcclStatus(ncclCommInitRankConfig(&members_[m].communicator, size_, id,
+                                               first_rank_ + static_cast<int>(m), &config),
                         "connecting");
     });
   }
@@ -66,6 +75,20 @@ class Nccl final : public internal::Collectives {
   absl::Status Run(const std::vector<Transfer>& transfers) override {
     return InGroup(std::ssize(transfers),
                    [&](int64_t i) { return NcclStatus(Queue(transfers[i]), "a collective"); });
+  }
+
+  // Where there are several processes, each has one rank.
+  absl::Status ShareBallots(void* ballots) override {
+    KEEL_RETURN_IF_ERROR(Wait());  // The caller may have queued collectives of its own.
+    KEEL_ASSIGN_OR_RETURN(const DeviceGuard guard, DeviceGuard::Enter(members_[0].device));
+    internal::GpuQueue& queue = *members_[0].queue;
+    const TensorView all = mailbox_->view(), mine = all.Slice(0, first_rank_, first_rank_ + 1);
+    KEEL_RETURN_IF_ERROR(queue.CopyBytes(
+        mine.data, static_cast<char*>(ballots) + first_rank_ * kBallotBytes, kBallotBytes));
+    KEEL_RETURN_IF_ERROR(Run({{Transfer::Kind::kAllGather, 0, mine, all}}));
+    KEEL_RETURN_IF_ERROR(Wait());  // The copy would wait without a time limit.
+    KEEL_RETURN_IF_ERROR(queue.CopyBytes(ballots, all.data, all.size()));
+    return queue.Wait();
   }
 
   absl::Status Wait() override {
@@ -85,27 +108,40 @@ class Nccl final : public internal::Collectives {
   };
 
   ncclResult_t Queue(const Transfer& t) const {
-    const auto [device, queue, communicator] = members_[t.member];
-    const Stream stream = queue->stream();
-    const TensorView& any = t.from.present() ? t.from : t.to;
-    const size_t count = any.size();
-    const ncclDataType_t type = NcclType(any.dtype);
-    if (count == 0) return ncclSuccess;
-    switch (t.kind) {
-      case Transfer::Kind::kAllGather:
-        return ncclAllGather(t.from.data, t.to.data, count, type, communicator, stream);
-      case Transfer::Kind::kAllReduce:
-        return ncclAllReduce(t.from.data, t.to.data, count, type, ncclSum, communicator, stream);
-      case Transfer::Kind::kBroadcast:
-        return ncclBroadcast(t.from.data, t.to.data, count, type, t.peer, communicator, stream);
-      case Transfer::Kind::kReduce:
-        return ncclReduce(t.from.data, t.to.data, count, type, ncclSum, t.peer, communicator,
-                          stream);
-      case Transfer::Kind::kSend:
-        return ncclSend(t.from.data, count, type, t.peer, communicator, stream);
-      default:
-        return ncclRecv(t.to.data, count, type, t.peer, communicator, stream);
+    using enum Transfer::Kind;
+    ncclComm_t communicator = members_[t.member].communicator;
+    const Stream stream = members_[t.member].queue->stream();
+    const ncclDataType_t type = NcclType((t.from.present() ? t.from : t.to).dtype);
+    if (t.kind == kAllGather || t.kind == kAllReduce) {
+      const size_t count = t.from.size();
+      if (count == 0) return ncclSuccess;
+      return t.kind == kAllGather
+                 ? ncclAllGather(t.from.data, t.to.data, count, type, communicator, stream)
+                 : ncclAllReduce(t.from.data, t.to.data, count, type, ncclSum, communicator,
+                                 stream);
     }
+    const bool gathers = t.kind == kGatherRows;
+    const int rank = first_rank_ + t.member;
+    const auto point_to_point = [&](bool sends, const TensorView& rows, int peer) {
+      if (rows.size() == 0) return ncclSuccess;
+      return sends ? ncclSend(rows.data, rows.size(), type, peer, communicator, stream)
+                   : ncclRecv(rows.data, rows.size(), type, peer, communicator, stream);
+    };
+    if (t.root >= 0 && t.root != rank)
+      return point_to_point(gathers, gathers ? t.from : t.to, t.root);
+    // One call for each rank moves exactly its rows, where an all-gather would pad to the most.
+    ncclResult_t result = ncclSuccess;
+    for (int peer = 0; peer < size_ && (result == ncclSuccess || result == ncclInProgress);
+         ++peer) {
+      const TensorView rows = t.layout.Part(gathers ? t.to : t.from, peer);
+      if (rows.size() == 0 || peer == t.root) continue;
+      result = t.root >= 0 ? point_to_point(!gathers, rows, peer)
+               : gathers   ? ncclBroadcast(rows.data, rows.data, rows.size(), type, peer,
+                                           communicator, stream)
+                           : ncclReduce(rows.data, peer == rank ? t.to.data : nullptr, rows.size(),
+                                        type, ncclSum, peer, communicator, stream);
+    }
+    return result;
   }
 
   // One thread may drive several ranks only inside a group. Returns once the calls are on the
@@ -168,7 +204,9 @@ class Nccl final : public internal::Collectives {
   }
 
   std::vector<Member> members_;
+  const int first_rank_, size_;
   const std::chrono::milliseconds timeout_;
+  std::optional<Buffer> mailbox_;
   bool owned_ = false;
   absl::Status broken_;
 };
@@ -191,8 +229,9 @@ absl::StatusOr<Group> Connect(std::vector<Context> contexts, std::string_view id
     }
   }
   id.copy(unique.internal, sizeof unique);
-  auto nccl = std::make_unique<Nccl>(contexts, options);
-  KEEL_RETURN_IF_ERROR(nccl->Connect(unique, first_rank, size));
+  auto nccl = std::make_unique<Nccl>(contexts, first_rank, size, options);
+  KEEL_RETURN_IF_ERROR(nccl->Connect(unique));
+  KEEL_RETURN_IF_ERROR(nccl->MakeMailbox());
   return Ranks::CreateGroup(std::move(contexts), first_rank, size, std::move(nccl));
 }
 
@@ -245,8 +284,9 @@ absl::StatusOr<Group> AdoptNcclCommunicator(Context context, ncclComm* communica
                                                    "."));
   }
   std::vector<Context> contexts = Alone(std::move(context));
-  auto nccl = std::make_unique<Nccl>(contexts, options);
+  auto nccl = std::make_unique<Nccl>(contexts, rank, size, options);
   nccl->Adopt(communicator);
+  KEEL_RETURN_IF_ERROR(nccl->MakeMailbox());
   return Ranks::CreateGroup(std::move(contexts), rank, size, std::move(nccl));
 }
 

@@ -1,8 +1,12 @@
 #include "guards/operation.h"
 
 #include <algorithm>
+#include <atomic>
 #include <cstring>
+#include <ctime>
+#include <thread>
 
+#include "absl/strings/cord.h"
 #include "absl/strings/str_join.h"
 #include "guards/context_state.h"
 #include "guards/status_macros.h"
@@ -18,7 +22,23 @@ bool SameElements(const TensorView& a, const TensorView& b) {
   return true;
 }
 
+// To a few milliseconds, for a few nanoseconds.
+int64_t CoarseMilliseconds() {
+  timespec now;
+  clock_gettime(CLOCK_MONOTONIC_COARSE, &now);
+  return now.tv_sec * 1000 + now.tv_nsec / 1'000'000;
+}
+
+constexpr char kCause[] = "keel/cause";
+
 }  // namespace
+
+bool IsWrongDType(const absl::Status& status) { return status.GetPayload(kCause).has_value(); }
+
+absl::Status MarkWrongDType(absl::Status status) {
+  status.SetPayload(kCause, absl::Cord("dtype"));
+  return status;
+}
 
 Operation::Operation(Context& context, const char* name)
     : context_(context),
@@ -44,7 +64,6 @@ absl::Status Operation::FromCuda(int error, std::string_view what) const {
 
 absl::Status Operation::CheckPlacement(const Argument& argument) const {
   const auto& [name, view, may_be] = argument;
-  if (!view.present()) return absl::OkStatus();
   if (view.shape.size() != view.strides.size() || DenseBytes(view.dtype, view.shape) < 0) {
     return Invalid(name, " has shape ", ToString(view.shape), " and strides ",
                    ToString(view.strides), ", which is not a tensor.");
@@ -72,14 +91,18 @@ absl::Status Operation::CheckPlacement(const Argument& argument) const {
 absl::Status Operation::Check(std::initializer_list<Argument> inputs,
                               std::initializer_list<Argument> outputs) const {
   KEEL_RETURN_IF_ERROR(Annotate(guard_.status()));
-  for (const Argument& input : inputs) KEEL_RETURN_IF_ERROR(CheckPlacement(input));
+  for (const Argument& input : inputs) {
+    if (input.view.present()) KEEL_RETURN_IF_ERROR(CheckPlacement(input));
+  }
   for (const Argument& output : outputs) {
+    if (!output.view.present()) continue;
     KEEL_RETURN_IF_ERROR(CheckPlacement(output));
     if (MayOverlapItself(output.view)) {
       return Invalid(output.name, " has strides ", ToString(output.view.strides), " for shape ",
                      ToString(output.view.shape), ", so its elements share memory.");
     }
     for (const Argument& input : inputs) {
+      if (!input.view.present()) continue;
       if (output.may_be == &input.view && SameElements(output.view, input.view)) continue;
       if (MayOverlap(output.view, input.view)) {
         return Invalid(output.name, " overlaps ", input.name, "; give it memory of its own.");
@@ -102,8 +125,8 @@ absl::Status Operation::Expect(const Argument& argument,
   for (DType dtype : dtypes) {
     if (std::ranges::count(names, Name(dtype)) == 0) names.push_back(Name(dtype));
   }
-  return Invalid(argument.name, " has dtype ", Name(argument.view.dtype), "; expected ",
-                 absl::StrJoin(names, " or "), ".");
+  return MarkWrongDType(Invalid(argument.name, " has dtype ", Name(argument.view.dtype),
+                                "; expected ", absl::StrJoin(names, " or "), "."));
 }
 
 absl::Status Operation::Expect(const Argument& argument, std::initializer_list<DType> dtypes,
@@ -131,16 +154,33 @@ absl::StatusOr<TensorView> Operation::Scratch(DType dtype, const Dims& shape) {
   return view.ok() ? view : Annotate(view.status());
 }
 
+absl::Status Operation::ForRanges(int64_t size, int64_t grain,
+                                  absl::FunctionRef<void(int64_t, int64_t, int)> body) {
+  constexpr int64_t kPollMilliseconds = 50;
+  const std::function<bool()>& cancelled = context_.state().cancelled;
+  const std::thread::id caller = std::this_thread::get_id();
+  std::atomic<bool> stopped = false;
+  pool().RunRanges(size, grain, [&](int64_t begin, int64_t end, int worker) {
+    if (stopped.load(std::memory_order_relaxed)) return;
+    body(begin, end, worker);
+    if (!cancelled || std::this_thread::get_id() != caller) return;
+    if (const int64_t now = CoarseMilliseconds(); now >= next_poll_ms_) {
+      // The first piece only starts the clock, so that a short call never asks.
+      if (std::exchange(next_poll_ms_, now + kPollMilliseconds) != 0) stopped = cancelled();
+    }
+  });
+  return stopped ? Annotate(absl::CancelledError("the call was cancelled.")) : absl::OkStatus();
+}
+
 absl::Status Operation::Zero(void* pointer, int64_t bytes) {
   if (bytes == 0) return absl::OkStatus();
   if (device().is_cuda()) {
     KEEL_RETURN_IF_ERROR(RequireGpu());
     return Annotate(context_.state().gpu->Zero(pointer, bytes));
   }
-  pool().RunRanges(bytes, 2 << 20, [&](int64_t begin, int64_t end, int) {
+  return ForRanges(bytes, 2 << 20, [&](int64_t begin, int64_t end, int) {
     std::memset(static_cast<char*>(pointer) + begin, 0, end - begin);
   });
-  return absl::OkStatus();
 }
 
 absl::Status Operation::Read(void* host, const void* pointer, int64_t bytes) {
@@ -158,12 +198,18 @@ absl::Status Operation::Read(void* host, const void* pointer, int64_t bytes) {
 
 FaultSink Operation::Faults(const FaultSite& site) {
   internal::ContextState& state = context_.state();
-  FaultSink sink = state.gpu ? state.gpu->fault_sink() : FaultSink{&state.record, &state.raised};
+  FaultSink sink = state.gpu ? state.gpu->fault_sink()
+                             : FaultSink{.record = state.records.data(),
+                                         .raised = &state.raised,
+                                         .records = kFaultRecords};
   sink.call = ++state.calls;
   sink.site = site;
   sink.site.operation = name_;
   sink.site.rank = state.policy.rank;
   sink.site.first_row = state.policy.first_row;
+  sink.site.tag = state.policy.tag;
+  sink.site.skips = state.policy.skip;
+  sink.site.first_call = first_call_ = first_call_ != 0 ? first_call_ : sink.call;
   return state.policy.muted ? sink.Muted() : sink;
 }
 

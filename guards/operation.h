@@ -21,6 +21,7 @@
 #include <tuple>
 #include <utility>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/strings/str_cat.h"
@@ -40,6 +41,10 @@ struct Argument {
   // For an output: the input that it may be exactly the same view as, to work in place.
   const TensorView* may_be = nullptr;
 };
+
+// Whether an InvalidArgument is about a tensor's dtype. Bindings raise a type error for those.
+bool IsWrongDType(const absl::Status& status);
+absl::Status MarkWrongDType(absl::Status status);
 
 class Operation {
  public:
@@ -85,6 +90,11 @@ class Operation {
     return bytes->as<T>();
   }
 
+  // On the CPU: runs body(begin, end, worker) over [0, size) in pieces of `grain`, as the pool
+  // does. Cancelled, with pieces left out, if ContextOptions::cancelled says so.
+  absl::Status ForRanges(int64_t size, int64_t grain,
+                         absl::FunctionRef<void(int64_t, int64_t, int)> body);
+
   // Sets bytes on the context's device to zero, in stream order.
   absl::Status Zero(void* pointer, int64_t bytes);
   // Waits for queued work and reads device memory. Leaves faults for Synchronize() to report.
@@ -123,6 +133,8 @@ class Operation {
   const char* name_;
   absl::StatusOr<DeviceGuard> guard_;
   Workspace workspace_;
+  uint64_t first_call_ = 0;
+  int64_t next_poll_ms_ = 0;
 };
 
 }  // namespace keel

@@ -5,13 +5,13 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
-#include "guards/buffer.h"
 #include "guards/collectives.h"
 #include "guards/group.h"
 
@@ -36,6 +36,9 @@ class Ranks {
   // Runs step(member) for each member. Every rank gets the error of the lowest that had one.
   absl::Status Each(absl::FunctionRef<absl::Status(int)> step);
 
+  // Adds to the terms of the next agreement: what a binding knows and a TensorView does not.
+  void AddTerms(std::string terms) { callers_terms_ = std::move(terms); }
+
   absl::Status Exchange(const std::vector<Transfer>& transfers);
 
  private:
@@ -43,11 +46,11 @@ class Ranks {
   struct Ballot;
 
   int members() const { return static_cast<int>(members_.size()); }
-  absl::Status ShareBallots(std::vector<Ballot>& ballots);
 
   std::vector<Context> members_;
   int first_rank_ = 0, size_ = 0;
-  std::vector<Buffer> mailboxes_;  // Made up front, so that running out of memory can be reported.
+  std::string callers_terms_;
+  std::optional<FaultFields> last_fault_;
   std::unique_ptr<Collectives> collectives_;  // Last, because it uses the members' streams.
 };
 

@@ -4,7 +4,9 @@
 #ifndef KEEL_GUARDS_CUDA_PLATFORM_H_
 #define KEEL_GUARDS_CUDA_PLATFORM_H_
 
+#include <array>
 #include <cstddef>
+#include <cstdint>
 #include <memory>
 #include <optional>
 #include <string_view>
@@ -41,6 +43,9 @@ void FreeGpu(void* pointer);
 // False if it already was so, or if the GPUs cannot be peers.
 bool SetPeerAccess(int peer, bool enabled);
 
+using FaultRecords = std::array<FaultRecord, kFaultRecords>;
+enum class FaultWait : uint8_t { kNone, kStream, kDevice };
+
 // A stream with its memory pool and fault record.
 class GpuQueue : public Allocator {
  public:
@@ -65,8 +70,8 @@ class GpuQueue : public Allocator {
 
   virtual FaultSink fault_sink() const = 0;
   virtual bool may_have_fault() const = 0;
-  // Reads and clears the record. All zero if there is no fault, or none yet without `wait`.
-  virtual absl::StatusOr<FaultRecord> TakeFault(bool wait) = 0;
+  // Reads and clears the records. Leaves `records` alone if there is no fault, or none yet.
+  virtual absl::Status TakeFaults(FaultWait wait, FaultRecords& records) = 0;
 };
 
 absl::StatusOr<std::unique_ptr<GpuQueue>> CreateGpuQueue(int ordinal, std::optional<Stream> stream);

@@ -38,8 +38,8 @@ class CudaQueue final : public GpuQueue {
     KEEL_CUDA_CALL(cudaHostAlloc, reinterpret_cast<void**>(&mailbox_), sizeof(Mailbox),
                    cudaHostAllocMapped);
     *mailbox_ = {};
-    KEEL_CUDA_CALL(cudaMalloc, reinterpret_cast<void**>(&record_), sizeof(FaultRecord));
-    KEEL_CUDA_CALL(cudaMemsetAsync, record_, 0, sizeof(FaultRecord), own_stream_);
+    KEEL_CUDA_CALL(cudaMalloc, reinterpret_cast<void**>(&record_), sizeof(FaultRecords));
+    KEEL_CUDA_CALL(cudaMemsetAsync, record_, 0, sizeof(FaultRecords), own_stream_);
     KEEL_CUDA_CALL(cudaStreamSynchronize, own_stream_);
 
     cudaMemPoolProps properties = {};
@@ -161,39 +161,46 @@ class CudaQueue final : public GpuQueue {
   }
 
   // With unified addressing, mapped host memory has the same address on the device.
-  FaultSink fault_sink() const override { return {record_, &mailbox_->raised}; }
+  FaultSink fault_sink() const override {
+    return {.record = record_, .raised = &mailbox_->raised, .records = kFaultRecords};
+  }
 
   bool may_have_fault() const override { return in_transit_ || mailbox_->raised != 0; }
 
-  absl::StatusOr<FaultRecord> TakeFault(bool wait) override {
+  absl::Status TakeFaults(FaultWait mode, FaultRecords& records) override {
     const OutsideCaptures outside;
-    if (wait) {
+    if (mode == FaultWait::kDevice) {
+      KEEL_CUDA_CALL(cudaDeviceSynchronize, );
+    } else if (mode == FaultWait::kStream) {
       KEEL_RETURN_IF_ERROR(Wait());
     } else if (capturing()) {
-      return FaultRecord{};
+      return absl::OkStatus();
     }
+    bool wait = mode != FaultWait::kNone;
     while (may_have_fault()) {
       if (!in_transit_) {
         // On an idle stream the copy takes microseconds, so Poll() can wait for it too.
         if (!wait) {
           KEEL_ASSIGN_OR_RETURN(wait, Finished(cudaStreamQuery(stream_)));
         }
-        KEEL_RETURN_IF_ERROR(SendRecord());
+        KEEL_RETURN_IF_ERROR(SendRecords(mode == FaultWait::kDevice ? own_stream_ : stream_));
       }
       KEEL_ASSIGN_OR_RETURN(const bool arrived, Finished(wait ? cudaEventSynchronize(delivered_)
                                                               : cudaEventQuery(delivered_)));
       if (!arrived) break;
       in_transit_ = false;
-      if (mailbox_->record.call != 0) return mailbox_->record;
+      if (mailbox_->records[0].call == 0) continue;
+      records = mailbox_->records;
+      break;
     }
-    return FaultRecord{};
+    return absl::OkStatus();
   }
 
  private:
   // Pinned host memory that the device writes.
   struct Mailbox {
     volatile uint32_t raised;
-    FaultRecord record;
+    FaultRecords records;
   };
 
   static absl::StatusOr<bool> Finished(cudaError_t error) {
@@ -202,18 +209,20 @@ class CudaQueue final : public GpuQueue {
     return true;
   }
 
-  // Copies the record to the host and clears it, in stream order, so no kernel is halfway through
-  // it. Only the kernel that finds the record clear raises the flag, and that comes after this.
-  absl::Status SendRecord() {
+  // Copies the records to the host and clears them, in stream order, so no kernel is halfway
+  // through one. Only a kernel that finds a record clear raises the flag, and that comes after
+  // this.
+  absl::Status SendRecords(cudaStream_t stream) {
     mailbox_->raised = 0;
     absl::Cleanup raise_again = [this] { mailbox_->raised = 1; };
-    KEEL_RETURN_IF_ERROR(CopyBytes(&mailbox_->record, record_, sizeof(FaultRecord)));
-    KEEL_CUDA_CALL(cudaEventRecord, delivered_, stream_);
-    KEEL_RETURN_IF_ERROR(Zero(record_, sizeof(FaultRecord)));
+    KEEL_CUDA_CALL(cudaMemcpyAsync, &mailbox_->records, record_, sizeof(FaultRecords),
+                   cudaMemcpyDefault, stream);
+    KEEL_CUDA_CALL(cudaEventRecord, delivered_, stream);
+    KEEL_CUDA_CALL(cudaMemsetAsync, record_, 0, sizeof(FaultRecords), stream);
     std::move(raise_again).Cancel();
     in_transit_ = true;
     // Delivery now includes the clearing, which a graph on another stream must not race with.
-    return CudaStatus(cudaEventRecord(delivered_, stream_), "cudaEventRecord");
+    return CudaStatus(cudaEventRecord(delivered_, stream), "cudaEventRecord");
   }
 
   // The shared-memory limit is set per device. It always goes to the device's maximum, so contexts

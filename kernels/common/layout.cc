@@ -93,10 +93,9 @@ absl::Status Convert(Operation& op, const TensorView& to, const TensorView& from
   const auto copy = WithConversion(to.dtype, from.dtype, []<typename To, typename From>(To, From) {
     return &CopyTile<To, From>;
   });
-  op.pool().RunRanges(plan.tiles(), 32, [&](int64_t begin, int64_t end, int) {
+  return op.ForRanges(plan.tiles(), 32, [&](int64_t begin, int64_t end, int) {
     for (int64_t i = begin; i < end; ++i) copy(plan, plan.Locate(i));
   });
-  return absl::OkStatus();
 }
 
 absl::Status FillWithZeros(Operation& op, const TensorView& view) {
@@ -116,6 +115,7 @@ absl::StatusOr<TensorView> DenseOutput(Operation& op, const TensorView& view, DT
 }
 
 absl::StatusOr<TensorView> DenseInput(Operation& op, const TensorView& view, DType dtype) {
+  if (!view.present()) return view;
   KEEL_ASSIGN_OR_RETURN(TensorView dense, DenseOutput(op, view, dtype));
   KEEL_RETURN_IF_ERROR(Convert(op, dense, view));
   return dense;
@@ -127,6 +127,7 @@ absl::StatusOr<TensorView> FlatOutput(Operation& op, const TensorView& view) {
 }
 
 absl::StatusOr<AnyArray> FlatInput(Operation& op, const TensorView& view) {
+  if (view.rank() <= 1) return AsArray(view);
   KEEL_ASSIGN_OR_RETURN(const TensorView flat, FlatOutput(op, view));
   KEEL_RETURN_IF_ERROR(Convert(op, flat, view));
   return AsArray(flat);

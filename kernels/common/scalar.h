@@ -128,6 +128,16 @@ struct AnyArray {
     return dtype == DType::kI32 ? int64_t{At<int32_t>(i)} : int64_t{At<uint8_t>(i)};
   }
 
+  KEEL_HOST_DEVICE void SetIndex(int64_t i, int64_t value) const {
+    if (dtype == DType::kI64) {
+      At<int64_t>(i) = value;
+    } else if (dtype == DType::kI32) {
+      At<int32_t>(i) = static_cast<int32_t>(value);
+    } else {
+      At<uint8_t>(i) = static_cast<uint8_t>(value);
+    }
+  }
+
   template <typename A>
   KEEL_HOST_DEVICE A Load(int64_t i) const {
     if (dtype == DTypeOf<A>()) return At<A>(i);

@@ -16,6 +16,7 @@ namespace {
 // Coordinates are 32-bit, and a sum of a few of these cannot overflow. Offsets into memory are
 // 64-bit.
 constexpr int64_t kMaxExtent = 1 << 28;
+constexpr int kNarrow = 8;
 
 template <typename... Pieces>
 absl::Status Invalid(const Pieces&... pieces) {
@@ -25,9 +26,13 @@ absl::Status Invalid(const Pieces&... pieces) {
 absl::StatusOr<Axis> MakeAxis(int64_t size, const CorrelationOptions& o,
                               int64_t HeightWidth::* along, const char* name) {
   const std::tuple<const char*, int64_t, int> values[] = {
-      {"kernel_size", o.kernel_size.*along, 1}, {"patch_size", o.patch_size.*along, 1},
-      {"stride", o.stride.*along, 1},           {"padding", o.padding.*along, 0},
-      {"dilation", o.dilation.*along, 1},       {"dilation_patch", o.dilation_patch.*along, 1}};
+      {"kernel_size", o.kernel_size.*along, 1},
+      {"patch_size", o.patch_size.*along, 1},
+      {"stride", o.stride.*along, 1},
+      {"padding", o.padding.*along, 0},
+      // A single tap has no spacing.
+      {"dilation", o.dilation.*along, o.kernel_size.*along > 1},
+      {"dilation_patch", o.dilation_patch.*along, o.patch_size.*along > 1}};
   for (const auto& [option, value, least] : values) {
     if (value < least || value > kMaxExtent)
       return Invalid(option, " is ", value, " in ", name, "; expected ", least, " to ", kMaxExtent,
@@ -52,7 +57,7 @@ absl::StatusOr<Axis> MakeAxis(int64_t size, const CorrelationOptions& o,
               .kernel = get(o.kernel_size),
               .stride = get(o.stride),
               .padding = get(o.padding),
-              .dilation = get(o.dilation)};
+              .dilation = std::max(get(o.dilation), 1)};
 }
 
 // A problem without its tensors, and the shape of its volume.
@@ -102,14 +107,21 @@ absl::StatusOr<Geometry> GeometryOf(const Dims& shape, const StereoOptions& opti
 
 Image AsImage(const TensorView& view, const Problem& p) {
   const Dims& s = view.strides;
-  return {view.data, s[0], s[1] * p.channels, s[1], s[2], s[3]};
+  return {view.data, s[0], s[1] * p.channels, s[1], s[2 + p.transposed], s[3 - p.transposed]};
 }
 
-Volume AsVolume(const TensorView& view, bool stereo) {
+Volume AsVolume(const TensorView& view, bool stereo, bool transposed = false) {
   const Dims& s = view.strides;
-  if (!stereo) return {view.data, s[0], 0, s[1], s[2], s[3], s[4]};
+  Volume volume{view.data, s[0], 0, s[1], s[2], s[3], s[4]};
   // Offsets rise with the patch index, and so disparities fall.
-  return {view.Slice(2, view.shape[2] - 1, view.shape[2]).data, s[0], s[1], 0, -s[2], s[3], s[4]};
+  if (stereo)
+    volume = {
+        view.Slice(2, view.shape[2] - 1, view.shape[2]).data, s[0], s[1], 0, -s[2], s[3], s[4]};
+  if (transposed) {
+    std::swap(volume.u, volume.v);
+    std::swap(volume.y, volume.x);
+  }
+  return volume;
 }
 
 const Backend& BackendFor(const Operation& op) {
@@ -132,9 +144,12 @@ absl::StatusOr<Geometry> Prepare(const Operation& op, const CorrelationInputs& i
   p.scale_f32 = static_cast<float>(p.scale);
   if (p.dtype != DType::kF64 && !std::isfinite(p.scale_f32))
     return op.Invalid("scale is ", p.scale, "; expected a number that is finite in f32.");
+  // Kernels run along x, and pad its rows to whole vectors.
+  p.transposed = p.x.Length() < kNarrow && p.y.Length() >= kNarrow * p.x.Length();
+  if (p.transposed) std::swap(p.x, p.y);
   p.input1 = AsImage(in.input1, p);
   p.input2 = AsImage(in.input2, p);
-  p.volume = AsVolume(volume.view, geometry->stereo);
+  p.volume = AsVolume(volume.view, geometry->stereo, p.transposed);
   return geometry;
 }
 
@@ -209,6 +224,12 @@ using internal::correlation::Backward;
 using internal::correlation::Forward;
 
 absl::StatusOr<Dims> CorrelationShape(const Dims& input_shape, const CorrelationOptions& options) {
+  KEEL_ASSIGN_OR_RETURN(const auto geometry,
+                        internal::correlation::GeometryOf(input_shape, options));
+  return geometry.volume_shape;
+}
+
+absl::StatusOr<Dims> StereoCorrelationShape(const Dims& input_shape, const StereoOptions& options) {
   KEEL_ASSIGN_OR_RETURN(const auto geometry,
                         internal::correlation::GeometryOf(input_shape, options));
   return geometry.volume_shape;

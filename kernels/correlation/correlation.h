@@ -69,6 +69,8 @@ struct StereoOptions {
 };
 
 // output[b, g, d, y, x] is the mean over group g's channels of left[x] right[x - d], or 0 if x < d.
+absl::StatusOr<Dims> StereoCorrelationShape(const Dims& input_shape, const StereoOptions& options);
+
 absl::Status StereoCorrelation(Context& context, const CorrelationInputs& inputs,
                                const TensorView& output, const StereoOptions& options);
 

@@ -245,5 +245,14 @@ TEST_P(CorrelationTest, WrongArgumentsAreNamedAndNothingIsWritten) {
   EXPECT_TRUE(bench->Untouched(out));
 }
 
+TEST_P(CorrelationTest, ANarrowImageNeedsLittleWorkspace) {
+  const Dims shape = {Simulated() ? 1 : 4, 64, Simulated() ? 256 : 4096, 1};
+  const TensorView x = bench->Sparse(DType::kF32, shape);
+  ASSERT_OK(Correlation(ctx(), {x, x}, bench->Sparse(DType::kF32, {shape[0], 3, 3, shape[2], 1}),
+                        {.patch_size = 3}));
+  EXPECT_LE(ctx().peak_workspace_bytes(),
+            3 * DenseBytes(DType::kF32, shape) + (1 << 20) * ctx().threads());
+}
+
 }  // namespace
 }  // namespace keel::testing

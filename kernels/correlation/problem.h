@@ -24,16 +24,31 @@ struct Axis {
   KEEL_HOST_DEVICE int Offset(int index) const { return (first + index) * Pitch(); }
   KEEL_HOST_DEVICE bool windowed() const { return kernel != 1 || stride != 1 || padding != 0; }
 
-  // The output whose window has `pixel` at tap `tap`, or -1.
-  KEEL_HOST_DEVICE int OutputAt(int pixel, int tap) const {
-    const int start = pixel + padding - tap * dilation;
-    return start >= 0 && start % stride == 0 && start / stride < outputs ? start / stride : -1;
+  // Calls body(pixel) for the taps of an output's window that are in the image. A window may be
+  // far larger than that.
+  template <typename Body>
+  KEEL_HOST_DEVICE void ForPixelsOf(int output, Body body) const {
+    const int start = output * stride - padding,
+              end = Min(start + (kernel - 1) * dilation + 1, size);
+    for (int at = start + RoundUp(Max(-start, 0), dilation); at < end; at += dilation) body(at);
   }
-  KEEL_HOST_DEVICE bool InSomeWindow(int pixel) const {
-    for (int tap = 0; tap < kernel; ++tap) {
-      if (OutputAt(pixel, tap) >= 0) return true;
+
+  // Calls body(output) for the windows that hold a pixel, going by taps or outputs if fewer.
+  template <typename Body>
+  KEEL_HOST_DEVICE void ForWindowsAt(int pixel, Body body) const {
+    const bool by_taps = kernel <= outputs;
+    const int step = by_taps ? dilation : stride, other = by_taps ? stride : dilation;
+    for (int i = 0, rest = pixel + padding; i < Min(kernel, outputs) && rest >= 0;
+         ++i, rest -= step) {
+      if (rest % other == 0 && rest / other < Max(kernel, outputs))
+        body(by_taps ? rest / other : i);
     }
-    return false;
+  }
+
+  KEEL_HOST_DEVICE bool InSomeWindow(int pixel) const {
+    bool found = false;
+    ForWindowsAt(pixel, [&](int) { found = true; });
+    return found;
   }
 
   // The patch as the second input sees it: index i there is index patch - 1 - i here.
@@ -119,13 +134,12 @@ struct Problem {
   KEEL_HOST_DEVICE void SumWindow(const Volume& output, int image, int u, int v, int row,
                                   int column) const {
     Acc<T> sum = 0;
-    for (int i = 0, at_y = row * y.stride - y.padding; i < y.kernel; ++i, at_y += y.dilation) {
-      if (!Below(at_y, y.size)) continue;
+    y.ForPixelsOf(row, [&](int at_y) {
       const Acc<T>* product = volume.Row<Acc<T>>(image, 1, u, at_y) + v * volume.v;
-      for (int j = 0, at_x = column * x.stride - x.padding; j < x.kernel; ++j, at_x += x.dilation) {
-        if (Below(at_x, x.size)) sum += product[at_x];
-      }
-    }
+      Acc<T> line = 0;
+      x.ForPixelsOf(column, [&](int at_x) { line += product[at_x]; });
+      sum += line;
+    });
     output.Row<T>(image, 1, u, row)[v * output.v + column * output.x] = RoundTo<T>(sum);
   }
 
@@ -134,13 +148,10 @@ struct Problem {
   KEEL_HOST_DEVICE void SpreadWindows(const Volume& upstream, int image, int u, int v, int row,
                                       int column) const {
     Acc<T> sum = 0;
-    for (int i = 0; i < y.kernel; ++i) {
-      const int h = y.OutputAt(row, i);
-      for (int j = 0; j < x.kernel && h >= 0; ++j) {
-        const int w = x.OutputAt(column, j);
-        if (w >= 0) sum += Widen(upstream.Row<T>(image, 1, u, h)[v * upstream.v + w * upstream.x]);
-      }
-    }
+    y.ForWindowsAt(row, [&](int h) {
+      const T* line = upstream.Row<T>(image, 1, u, h) + v * upstream.v;
+      x.ForWindowsAt(column, [&](int w) { sum += Widen(line[w * upstream.x]); });
+    });
     volume.Row<Acc<T>>(image, 1, u, row)[v * volume.v + column] = sum;
   }
 
@@ -149,6 +160,7 @@ struct Problem {
 
   DType dtype;
   int images, groups = 1, channels;
+  bool transposed = false;  // Whether y is the caller's width, and x its height.
   Axis y, x;
   double scale;
   float scale_f32;

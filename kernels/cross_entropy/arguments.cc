@@ -80,8 +80,10 @@ absl::Status CheckTensors(const Operation& op, const Call& call) {
       op.ExpectIfGiven({"loss", loss}, {logits.dtype, wide}, per_row ? rows : Dims()));
   KEEL_RETURN_IF_ERROR(op.ExpectIfGiven({"grad_logits", grad}, {logits.dtype}, logits.shape));
   KEEL_RETURN_IF_ERROR(op.ExpectIfGiven({"log_sum_exp", lse}, {wide}, rows));
-  KEEL_RETURN_IF_ERROR(op.ExpectIfGiven({"denominator", denominator}, {wide}, {}));
-  KEEL_RETURN_IF_ERROR(op.ExpectIfGiven({"denominator", given_denominator}, {wide}, {}));
+  for (const TensorView* view : {&denominator, &given_denominator}) {
+    KEEL_RETURN_IF_ERROR(
+        op.ExpectIfGiven({"denominator", *view}, {wide}, view->rank() == 0 ? Dims() : Dims{2}));
+  }
   if (denominator.present() && per_row)
     return op.Invalid("denominator was given, but the reduction is none.");
   if (!loss.present() && !grad.present() && !lse.present() && !denominator.present() &&

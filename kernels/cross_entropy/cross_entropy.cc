@@ -5,10 +5,10 @@
 
 #include "guards/operation.h"
 #include "guards/status_macros.h"
+#include "kernels/common/label_faults.h"
 #include "kernels/common/layout.h"
 #include "kernels/cross_entropy/arguments.h"
 #include "kernels/cross_entropy/backends.h"
-#include "kernels/cross_entropy/label_faults.h"
 
 namespace keel {
 namespace internal::cross_entropy {
@@ -38,7 +38,8 @@ std::optional<Operand> AsOperand(const TensorView& view, int64_t inner, bool any
   if (!view.present()) return Operand{};
   if (inner == 1) {
     const std::optional<int64_t> row =
-        MergedStride(view.Permute(ClassesLast(view.rank())), 0, view.rank() - 1);
+        view.rank() == 2 ? view.strides[0]
+                         : MergedStride(view.Permute(ClassesLast(view.rank())), 0, view.rank() - 1);
     if (!row || (view.shape[1] > 1 && view.strides[1] != 1 && !any_stride)) return std::nullopt;
     return Operand{view.data, *row, view.shape[1] > 1 ? view.strides[1] : 1, 0};
   }
@@ -72,6 +73,7 @@ absl::StatusOr<TensorView> Usable(Operation& op, const TensorView& view, int64_t
 
 absl::StatusOr<Operand> InputOperand(Operation& op, const TensorView& view, int64_t inner,
                                      bool any_stride) {
+  if (const std::optional<Operand> operand = AsOperand(view, inner, any_stride)) return *operand;
   KEEL_ASSIGN_OR_RETURN(const TensorView usable, Usable(op, view, inner, any_stride));
   KEEL_RETURN_IF_ERROR(Convert(op, usable, view));
   return AsOperand(usable, inner, any_stride).value_or(Operand{});
@@ -84,6 +86,10 @@ Constants<A> ConstantsFor(const CrossEntropyOptions& options, int64_t classes) {
           static_cast<A>(options.softcap),
           static_cast<A>(options.softcap > 0 ? 1 / options.softcap : 0),
           static_cast<A>(options.z_loss)};
+}
+
+AnyArray Denominators(const TensorView& view) {
+  return {view.data, view.rank() == 1 ? view.strides[0] : 0, view.dtype};
 }
 
 absl::Status Dispatch(Operation& op, const Problem& problem, bool nll) {
@@ -120,6 +126,8 @@ absl::Status Run(Context& context, const Call& call) {
             .dense = in.soft_targets.present() || options.label_smoothing > 0,
             .capped = options.softcap > 0,
             .mean = options.reduction == Reduction::kMean,
+            .counts_rows = options.z_loss > 0 && in.weight.present() && in.labels.present() &&
+                           options.reduction != Reduction::kNone && phase != Phase::kSummarize,
             .rows = DenseBytes(DType::kU8, row_shape),
             .classes = logits.shape[1],
             .first_class = shard.first,
@@ -147,8 +155,8 @@ absl::Status Run(Context& context, const Call& call) {
   p.weight = weight.data;
   p.grad = AsOperand(usable_grad, p.inner, nll).value_or(Operand{});
   p.log_sum_exp = AsArray(lse);
-  p.given_denominator = AsArray(in.denominator);
-  p.denominator_out = AsArray(out.denominator);
+  p.given_denominator = Denominators(in.denominator);
+  p.denominator_out = Denominators(out.denominator);
   if (options.reduction == Reduction::kNone) {
     p.row_loss = AsArray(loss);
   } else {

@@ -1,10 +1,8 @@
 // Cross-entropy and negative log-likelihood as PyTorch defines them, with every label checked.
 //
 //   absl::Status s = keel::CrossEntropy(ctx, {.logits = logits, .labels = labels},
-//                                       {.loss = loss, .grad_logits = grad}, {.label_smoothing =
-//                                       0.1});
-//   s = ctx.Synchronize();  // OUT_OF_RANGE: cross_entropy on cuda:1: labels[25] = 1000 is
-//   outside...
+//                                       {.loss = loss, .grad_logits = grad});
+//   s = ctx.Synchronize();  // OUT_OF_RANGE: cross_entropy on cuda:1: labels[25] = 1000 is ...
 //
 // The outputs that are given decide the work: `loss` alone is the forward pass, `grad_logits` alone
 // the backward pass, and both together take one pass over the logits.
@@ -14,7 +12,8 @@
 //   -(1 - e) w[y] lp[y] - (e / C) sum_c w[c] lp[c].
 //
 // A label outside [0, C) that is not ignore_index makes its row's loss NaN, and so a sum or mean
-// too. That row's gradient is zero, and the others' are as if it were ignored.
+// too. That row's gradient is zero, and the others' are as if it were ignored. With
+// FaultPolicy::skip its loss is 0 too, and so is a mean over nothing else.
 
 #ifndef KEEL_KERNELS_CROSS_ENTROPY_CROSS_ENTROPY_H_
 #define KEEL_KERNELS_CROSS_ENTROPY_CROSS_ENTROPY_H_
@@ -42,15 +41,16 @@ struct CrossEntropyInputs {
   TensorView soft_targets;  // class probabilities, like the logits.
   TensorView weight;        // [C], in the logits' dtype or wide. 1 if absent.
   TensorView grad_loss;  // The upstream gradient, shaped and typed as a loss may be. 1 if absent.
-  TensorView
-      denominator;  // A wide scalar for kMean to divide by, such as the sum of several shards'.
+  // A wide scalar for kMean to divide by, such as the sum of several shards'. Or two values, of
+  // which the second divides the z term where there are class weights.
+  TensorView denominator;
 };
 
 struct CrossEntropyOutputs {
   TensorView loss;         // A scalar, or one per row with kNone. In the logits' dtype or wide.
   TensorView grad_logits;  // Like the logits. It may be the logits themselves, to work in place.
   TensorView log_sum_exp;  // One per row, wide.
-  TensorView denominator;  // A wide scalar: what kMean divides by. Alone, it reads only labels.
+  TensorView denominator;  // What kMean divides by, in either form. Alone, it reads only labels.
 };
 
 struct CrossEntropyOptions {
@@ -59,7 +59,8 @@ struct CrossEntropyOptions {
   int64_t ignore_index = -100;
   double label_smoothing = 0;  // In [0, 1].
   double softcap = 0;          // If positive, x becomes softcap tanh(x / softcap).
-  double z_loss = 0;           // Adds z_loss log_sum_exp^2 to each row.
+  // Adds z_loss log_sum_exp^2 to each row. Its mean is over the kept rows, whatever their weights.
+  double z_loss = 0;
 };
 
 absl::Status CrossEntropy(Context& context, const CrossEntropyInputs& inputs,

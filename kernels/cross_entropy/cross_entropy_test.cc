@@ -340,5 +340,40 @@ TEST_P(CrossEntropyTest, WrongArgumentsAreNamedAndNothingIsWritten) {
   EXPECT_TRUE(bench->Untouched(loss));
 }
 
+TEST_P(CrossEntropyTest, ASkippedLabelCountsAsIgnored) {
+  using enum DType;
+  for (const int64_t classes : {5, 300}) {
+    const TensorView x = bench->Put(kF32, {3, classes}, Random(1).Normal(3 * classes));
+    const auto run = [&](const Integers& labels) {
+      const CrossEntropyOutputs out{bench->Out(kF32, {}), bench->Out(kF32, x.shape)};
+      EXPECT_OK(CrossEntropy(ctx(), {x, bench->PutIndices(labels)}, out, {.label_smoothing = 0.1}));
+      return std::pair(bench->Scalar(out.loss), bench->Get(out.grad_logits));
+    };
+    const auto ignored = run({1, -100, 2});
+    ctx().SetFaultPolicy({.skip = true});
+    EXPECT_EQ(run({1, classes, 2}), ignored);
+    EXPECT_EQ(run({-1, classes, -100}), std::pair(0.0, Values(3 * classes)));
+    EXPECT_TRUE(std::isnan(run({-100, -100, -100}).first));
+    EXPECT_TRUE(Faults(ctx().Synchronize(), {"labels[1]", "Later calls met 2 more"}));
+  }
+}
+
+TEST_P(CrossEntropyTest, InfiniteLogitsWithoutMassAndTheirLogSumExp) {
+  using enum DType;
+  for (const int64_t classes : {3, 300}) {
+    Values x(2 * classes, -INFINITY), q(2 * classes);
+    x[0] = x[2] = 1, q[0] = 0.25, q[2] = 0.75;
+    x[classes] = INFINITY, x[classes + 1] = 0;
+    const CrossEntropyOutputs out{.loss = bench->Out(kF32, {2}),
+                                  .log_sum_exp = bench->Out(kF32, {2})};
+    ASSERT_OK(CrossEntropy(ctx(),
+                           {.logits = bench->Put(kF32, {2, classes}, x),
+                            .soft_targets = bench->Put(kF32, {2, classes}, q)},
+                           out, {.reduction = Reduction::kNone}));
+    EXPECT_NEAR(bench->Get(out.loss)[0], std::log(2), 1e-6);
+    EXPECT_EQ(bench->Get(out.log_sum_exp)[1], INFINITY);
+  }
+}
+
 }  // namespace
 }  // namespace keel::testing

@@ -4,8 +4,8 @@
 
 #include "guards/operation.h"
 #include "guards/status_macros.h"
+#include "kernels/common/label_faults.h"
 #include "kernels/common/layout.h"
-#include "kernels/cross_entropy/label_faults.h"
 
 namespace keel {
 
@@ -24,7 +24,7 @@ absl::StatusOr<LabelReport> ValidateLabels(Context& context, const TensorView& l
   uint32_t raised = 0;
   const FaultSink faults{
       &record, &raised, 1,
-      op.Faults(internal::cross_entropy::LabelSite(labels, classes, options.ignore_index)).site};
+      op.Faults(internal::LabelSite(labels, classes, options.ignore_index)).site};
   LabelReport report{.class_counts = std::vector<int64_t>(classes)};
   std::vector<int64_t> storage(std::min(labels.size(), kPiece));
   const internal::AnyArray piece{storage.data(), 1, labels.dtype};

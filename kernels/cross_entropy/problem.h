@@ -37,6 +37,12 @@ struct alignas(16) Totals {
   double loss = 0, weight = 0;
 };
 
+// t (max - x), where a class without mass may have a logit of -inf.
+template <typename A>
+KEEL_HOST_DEVICE A SpreadOf(A mass, A max, A x) {
+  return mass == 0 ? 0 : mass * (max - x);
+}
+
 // What a run of classes contributes to its row. Runs merge in any grouping.
 template <typename A>
 struct Summary {
@@ -114,7 +120,10 @@ struct Problem {
     if (label == ignore_index) return {};
     if (!Below(label, total_classes)) {
       if (report) faults.Record(row, label);
-      return {.bad = true};
+      // When skipped it has a weight too small to change a sum, so that a mean over bad labels
+      // alone is 0.
+      return faults.skips() ? Label<A>{.weight = std::numeric_limits<float>::min()}
+                            : Label<A>{.bad = true};
     }
     return {label - first_class, weight ? static_cast<const A*>(weight)[label] : A{1}, true};
   }
@@ -138,15 +147,38 @@ struct Problem {
     return weight ? mass * static_cast<const A*>(weight)[first_class + c] : mass;
   }
 
+  // A weighted mean divides every term by the weights' sum, but the z term's is over the kept rows.
+  template <typename A>
+  KEEL_HOST_DEVICE A ZFactor() const {
+    const A z = constants<A>().z_loss;
+    if (!counts_rows || !mean) return z;
+    const Totals sums = Denominators<A>();
+    return z * static_cast<A>(sums.weight) / static_cast<A>(sums.loss);
+  }
+
+  // The kept rows as `loss`, and their weight.
+  template <typename A>
+  KEEL_HOST_DEVICE Totals Denominators() const {
+    if (!given_denominator) return *denominator;
+    return {given_denominator.Load<A>(1), given_denominator.Load<A>(0)};
+  }
+
+  // One row's share of those.
+  template <typename A>
+  KEEL_HOST_DEVICE Totals Weigh(int64_t row) const {
+    const Label<A> label = ReadLabel<A>(row, false);
+    return {label.counts ? 1.0 : 0.0, label.weight};
+  }
+
   // Writes the row's own outputs and returns its loss.
   template <typename A>
   KEEL_HOST_DEVICE A Conclude(int64_t row, const Label<A>& label, const Summary<A>& s,
                               A log_sum) const {
-    const A lse = s.max + log_sum, z = constants<A>().z_loss;
+    const A lse = s.max + log_sum, z = ZFactor<A>();
     A loss = s.spread + s.mass * log_sum;
     if (labels) loss += constants<A>().keep * label.weight * ((s.max - s.target) + log_sum);
     if (z != 0) loss += z * lse * lse;
-    if (log_sum_exp) log_sum_exp.Store(row, lse);
+    if (log_sum_exp) log_sum_exp.Store(row, s.max == kInfinity<A> ? s.max : lse);
     return SetLoss(row, label, loss);
   }
 
@@ -162,14 +194,14 @@ struct Problem {
   KEEL_HOST_DEVICE A Upstream(int64_t row) const {
     const A upstream = grad_loss ? grad_loss.Load<A>(row) : A{1};
     if (mean && given_denominator) return upstream / given_denominator.Load<A>(0);
-    return denominator ? upstream / static_cast<A>(denominator->weight) : upstream;
+    return mean && denominator ? upstream / static_cast<A>(denominator->weight) : upstream;
   }
 
   template <typename A>
   KEEL_HOST_DEVICE Slope<A> SlopeOf(int64_t row, const Label<A>& label, const Summary<A>& s,
                                     A log_sum) const {
     const A upstream = Upstream<A>(row), hard = labels ? constants<A>().keep * label.weight : 0;
-    const A total = s.mass + hard + 2 * constants<A>().z_loss * (s.max + log_sum);
+    const A total = s.mass + hard + 2 * ZFactor<A>() * (s.max + log_sum);
     return {upstream * total / s.sum, upstream, upstream * hard};
   }
 
@@ -203,15 +235,21 @@ struct Problem {
   KEEL_HOST_DEVICE void Publish(Totals totals) const {
     if (given_denominator) totals.weight = given_denominator.Load<A>(0);
     if (loss) loss.Store(0, static_cast<A>(mean ? totals.loss / totals.weight : totals.loss));
-    if (denominator_out) denominator_out.Store(0, static_cast<A>(totals.weight));
+    if (!denominator_out) return;
+    // A scalar has stride 0, and ends up with the weight.
+    denominator_out.Store(1, static_cast<A>(counts_rows ? Denominators<A>().loss : totals.weight));
+    denominator_out.Store(0, static_cast<A>(totals.weight));
   }
 
-  KEEL_HOST_DEVICE bool needs_denominator() const { return grad && mean && !given_denominator; }
+  KEEL_HOST_DEVICE bool needs_denominator() const {
+    return ((grad && mean) || counts_rows) && !given_denominator;
+  }
   KEEL_HOST_DEVICE bool reduces() const { return loss || denominator_out; }
 
   DType dtype;
   Phase phase = Phase::kWhole;
   bool dense = false, capped = false, mean = false;
+  bool counts_rows = false;  // Whether there are both class weights and a z term to divide.
   int64_t rows, classes;
   // 1 if classes are contiguous. Otherwise rows are, in runs of `inner`.
   int64_t inner = 1;

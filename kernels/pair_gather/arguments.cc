@@ -5,20 +5,25 @@
 
 namespace keel::internal::pair_gather {
 
-std::string MatrixHint(const Fault& fault) {
-  const int64_t* limits = fault.site.limits;
-  std::string shape = absl::StrCat("The matrix has shape [", limits[0], ", ", limits[1], "].");
-  if (fault.value < 0) {
-    return shape +
-           (fault.site.wraps ? "" : " Negative indices are refused unless wrap_negative is set.");
-  }
+std::string PartHint(const Fault& fault, const char* what) {
   // A batch is seldom split over more devices than this; beyond it the index is more likely
   // garbage.
   constexpr int64_t kMostParts = 4096;
-  if (fault.highest / kMostParts > limits[fault.axis]) return shape;
-  return absl::StrCat(shape, " Indices up to ", fault.highest,
-                      " would fit a larger one: they may belong to a whole batch, and the matrix "
-                      "to one device's part of it.");
+  if (fault.lowest < 0 || fault.highest / kMostParts > fault.site.limits[fault.axis]) return "";
+  return absl::StrCat(" Indices up to ", fault.highest, " may belong to a whole batch, and ", what,
+                      " to one device's part of it.");
+}
+
+std::string ShapeHint(const Fault& fault) {
+  const bool negative = fault.value < 0 && fault.site.wraps == 0;
+  return absl::StrCat("The matrix has shape [", fault.site.limits[0], ", ", fault.site.limits[1],
+                      "].",
+                      negative ? " Negative indices are refused unless wrap_negative is set." : "");
+}
+
+// A group's matrix is already the whole batch's.
+std::string MatrixHint(const Fault& fault) {
+  return ShapeHint(fault) + (fault.site.rank < 0 ? PartHint(fault, "the matrix") : "");
 }
 
 absl::Status CheckIndices(const Operation& op, std::initializer_list<Argument> lists) {

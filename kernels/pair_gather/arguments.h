@@ -21,6 +21,10 @@ inline constexpr int64_t kMaxExtent = 1 << 30;
 
 // The hint for a site whose limits are the shape of a matrix, or of the pairs of two sets of rows.
 std::string MatrixHint(const Fault& fault);
+// For a lookup of rows, which is seldom about a batch.
+std::string ShapeHint(const Fault& fault);
+// That the indices may be a whole batch's and `what` one part's, where that fits.
+std::string PartHint(const Fault& fault, const char* what);
 
 // Checks that the lists are indices of one shape.
 absl::Status CheckIndices(const Operation& op, std::initializer_list<Argument> lists);

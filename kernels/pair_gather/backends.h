@@ -74,9 +74,8 @@ absl::Status Run(Operation& op, const Step& step, int64_t items, int64_t element
   if constexpr (kCudaBuild) {
     if (op.device().is_cuda()) return LaunchStep(op, step, items, TeamBits(elements, widest));
   }
-  op.pool().RunRanges(items, kCpuTaskElements / std::max<int64_t>(elements, 1),
+  return op.ForRanges(items, kCpuTaskElements / std::max<int64_t>(elements, 1),
                       [&](int64_t begin, int64_t end, int) { RunStepOnCpu(step, begin, end); });
-  return absl::OkStatus();
 }
 
 }  // namespace keel::internal::pair_gather

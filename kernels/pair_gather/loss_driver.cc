@@ -15,9 +15,7 @@ static_assert(sizeof(Totals) == kPairTotalsSize * sizeof(double));
 
 std::string EmbeddingsHint(const Fault& fault) {
   return absl::StrCat("There are ", fault.site.limits[0], " embeddings.",
-                      fault.value < 0 ? ""
-                                      : " The indices may belong to a whole batch, and the "
-                                        "embeddings to one device's part of it.");
+                      PartHint(fault, "the embeddings"));
 }
 
 // By ListKind.

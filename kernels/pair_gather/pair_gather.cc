@@ -10,7 +10,7 @@ namespace internal::pair_gather {
 namespace {
 
 constexpr FaultKind kPairs = {"pairs", {"rows", "cols"}, MatrixHint};
-constexpr FaultKind kRows = {"indices", {"rows"}, MatrixHint};
+constexpr FaultKind kRows = {"indices", {"rows"}, ShapeHint};
 
 // Either direction: `matrix` and `values` are the tensors, or their gradients.
 struct Call {
@@ -51,7 +51,8 @@ absl::Status GatherUnits(Operation& op, Lookup lookup, const TensorView& matrix,
   lookup.row_stride = matrix.strides[0] / per_unit;
   lookup.column_stride = matrix.strides[1];
   Gather<Unit> step{lookup, matrix.as<Unit>(), out.as<Unit>(), width / per_unit};
-  std::memset(&step.nan, 0xFF, sizeof(Unit));  // A NaN in every format.
+  // All ones is a NaN in every format.
+  std::memset(&step.if_bad, lookup.indices.faults.skips() ? 0 : 0xFF, sizeof(Unit));
   return Run(op, step, lookup.indices.size, step.width, Widest::kBlock);
 }
 

@@ -329,5 +329,24 @@ TEST_P(PairLossTest, WrongArgumentsAreNamedAndNothingIsWritten) {
   EXPECT_TRUE(bench->Untouched(loss));
 }
 
+TEST_P(PairLossTest, SkippedEntriesAreLeftOutAndOneCallIsBlamed) {
+  using enum DType;
+  const TensorView x = bench->Put(kF32, {4, 3}, Random(1).Normal(12));
+  const auto run = [&](const Integers& positives, const Integers& negatives) {
+    const TensorView anchors = bench->PutIndices(Integers(positives.size(), 0));
+    const PairLossOutputs out{bench->Out(kF32, {}), bench->Out(kF32, x.shape)};
+    EXPECT_OK(ContrastiveLoss(
+        ctx(),
+        {x, {}, {anchors, bench->PutIndices(positives), anchors, bench->PutIndices(negatives)}},
+        out, {.neg_margin = 2}));
+    return std::pair(bench->Scalar(out.loss), bench->Get(out.grad_embeddings));
+  };
+  ctx().SetFaultPolicy({.skip = true});
+  EXPECT_EQ(run({1, 4}, {9, 2}), run({1}, {2}));
+  const absl::Status status = ctx().Synchronize();
+  EXPECT_TRUE(Faults(status, {"positives[1] = 4", "The call's other lists hold 1 more."}));
+  EXPECT_EQ(status.message().find("Later"), std::string::npos);
+}
+
 }  // namespace
 }  // namespace keel::testing

@@ -1,5 +1,7 @@
 #include "tests/promises/catalogue.h"
 
+#include "kernels/checks/checks.h"
+#include "kernels/checks/fingerprint.h"
 #include "kernels/correlation/correlation.h"
 #include "kernels/cross_entropy/cross_entropy.h"
 #include "kernels/pair_gather/all_pairs.h"
@@ -66,7 +68,10 @@ void AddCorrelationKernels(Entries& e, DType dtype) {
   std::vector<std::pair<Dims, CorrelationOptions>> cases = {
       {{1, 4, 6, 24}, {.patch_size = 3, .dilation_patch = 2}},
       {{1, 4, 3, 24}, {.patch_size = {2, 21}}}};
-  if (dtype == kF32) cases.push_back({{200, 1, 8, 32}, {.patch_size = 2}});  // It fills the GPU.
+  if (dtype == kF32) {
+    cases.push_back({{200, 1, 8, 32}, {.patch_size = 2}});  // It fills the GPU.
+    cases.push_back({{1, 520, 1, 8}, {.patch_size = 2}});   // It is summed in blocks.
+  }
   for (const auto& [shape, options] : cases) {
     const CorrelationInputs in{e.Floats(shape), e.Floats(shape)};
     const TensorView volume = e.Floats(Must(CorrelationShape(shape, options)));
@@ -103,6 +108,16 @@ std::vector<Entry> EveryKernel(Workbench& b, DType dtype) {
   AddCrossEntropyKernels(e, dtype);
   AddCorrelationKernels(e, dtype);
   AddPairKernels(e, dtype);
+  const TensorView weight = e.Floats({2000});
+  e.Add(
+      "fingerprint", {1},
+      [=](Context& c, Out out) {
+        static constexpr FaultKind kKind = {"ranks", {"ranks"}};
+        Operation op(c, "fingerprint");
+        const absl::Status status = internal::Fingerprint(op, {weight}, out.as<int64_t>());
+        return status.ok() ? internal::CheckAllEqual(op, out.as<int64_t>(), 1, kKind) : status;
+      },
+      kI64);
   return e.all;
 }
 
@@ -119,6 +134,15 @@ std::vector<Entry> Catalogue(Workbench& b, DType dtype) {
   e.Add("cross_entropy, map", map.shape,
         [=](Context& c, Out out) { return CrossEntropy(c, {map, pixels}, {loss, out}); });
   e.Add("nll_loss", x.shape, [=](Context& c, Out out) { return NllLoss(c, {x, y}, {loss, out}); });
+
+  const TensorView halves = b.Put(dtype, {6}, Values(6, 0.5));
+  e.Add(
+      "checks", y.shape,
+      [=](Context& c, Out out) {
+        const absl::Status status = CheckProbabilities(c, halves);
+        return status.ok() ? CheckIndices(c, y, 3, {out}) : status;
+      },
+      kI64);
 
   const CorrelationInputs images{e.Floats({1, 4, 3, 8}),
                                  e.Floats({1, 4, 3, 8}, Layout::kChannelsLast)};

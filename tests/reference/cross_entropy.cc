@@ -18,6 +18,9 @@ CrossEntropyResult CrossEntropy(const CrossEntropyCase& c) {
   for (int64_t row = 0; row < rows; ++row) {
     if (!ignored(row) && !bad(row)) result.denominator += soft ? 1 : weight(c.labels[row]);
   }
+  double kept = 0;
+  for (int64_t row = 0; row < rows; ++row) kept += !ignored(row) && !bad(row);
+  const double z_loss = c.mean && kept > 0 ? c.z_loss * result.denominator / kept : c.z_loss;
   long double total = 0;
   for (int64_t row = 0; row < rows; ++row) {
     const auto at = [&](int64_t k) {
@@ -34,7 +37,7 @@ CrossEntropyResult CrossEntropy(const CrossEntropyCase& c) {
     long double sum = 0, mass = 0;
     for (double value : x) sum += std::exp(value - max);
     const long double lse = c.nll ? 0 : max + std::log(sum);
-    long double loss = c.z_loss * lse * lse;
+    long double loss = z_loss * lse * lse;
     for (int64_t k = 0; k < c.classes; ++k) {
       if (target[k] != 0) loss -= target[k] * (x[k] - lse);
       mass += target[k];
@@ -50,7 +53,7 @@ CrossEntropyResult CrossEntropy(const CrossEntropyCase& c) {
       const double softmax = c.nll ? 0 : std::exp(x[k] - max) / static_cast<double>(sum);
       const double cap = c.softcap > 0 ? 1 - std::pow(x[k] / c.softcap, 2) : 1;
       result.gradient[at(k)] =
-          upstream * cap * (softmax * static_cast<double>(mass + 2 * c.z_loss * lse) - target[k]);
+          upstream * cap * (softmax * static_cast<double>(mass + 2 * z_loss * lse) - target[k]);
     }
   }
   result.loss = static_cast<double>(total) / (c.mean ? result.denominator : 1);

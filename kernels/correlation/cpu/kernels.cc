@@ -37,10 +37,7 @@ HWY_INLINE void Tile(A* sums, const A* left, const A* right, const TileSteps& st
   const TileSteps s = steps;
   Vec<A> tile[kRows][kCount];
 #pragma GCC unroll 16
-  for (int i = 0; i < kRows * kCount; ++i) {
-    tile[i / kCount][i % kCount] =
-        add ? LoadWide(sums + i / kCount * s.sum_row + i % kCount * s.sum_column) : Splat<A>(0);
-  }
+  for (int i = 0; i < kRows * kCount; ++i) tile[i / kCount][i % kCount] = Splat<A>(0);
   MultiplyTile<A>(
       tile, depth,
       [&](int r, int64_t k) HWY_ATTR { return LoadWide(left + r * s.left_row + k * s.left_depth); },
@@ -48,8 +45,10 @@ HWY_INLINE void Tile(A* sums, const A* left, const A* right, const TileSteps& st
           HWY_ATTR { return LoadWide(right + j * s.right_column + k * s.right_depth); });
 #pragma GCC unroll 16
   for (int i = 0; i < kRows * kCount; ++i) {
-    StoreRounded(tile[i / kCount][i % kCount],
-                 sums + i / kCount * s.sum_row + i % kCount * s.sum_column);
+    // Each block is summed from zero, which keeps a long sum's rounding from adding up.
+    A* sum = sums + i / kCount * s.sum_row + i % kCount * s.sum_column;
+    const Vec<A> block = tile[i / kCount][i % kCount];
+    StoreRounded(add ? hn::Add(LoadWide(sum), block) : block, sum);
   }
 }
 
@@ -261,6 +260,10 @@ void Windows(const Problem& p, WindowPass pass, const Volume& outer, int image, 
   const auto caller = [&](int h) { return outer.Row<T>(image, 1, u, h) + v * outer.v; };
   // Calls body(w, x) for each output and each pixel of its window.
   const auto taps = [&](auto body) HWY_ATTR {
+    if (p.x.kernel > p.x.size) {
+      for (int w = 0; w < p.x.outputs; ++w) p.x.ForPixelsOf(w, [&](int x) HWY_ATTR { body(w, x); });
+      return;
+    }
     for (int tap = 0, stride = p.x.stride; tap < p.x.kernel; ++tap) {
       const int shift = tap * p.x.dilation - p.x.padding;
       const int end = std::min(p.x.outputs, CeilDiv(std::max(p.x.size - shift, 0), stride));
@@ -268,20 +271,17 @@ void Windows(const Problem& p, WindowPass pass, const Volume& outer, int image, 
     }
   };
   std::fill_n(pixels, p.x.size + p.x.outputs, A{0});
-  for (int tap = 0; tap < p.y.kernel; ++tap) {
-    if (pass == WindowPass::kSum) {
-      const int y = row * p.y.stride - p.y.padding + tap * p.y.dilation;
-      if (Below(y, p.y.size))
-        std::transform(pixels, pixels + p.x.size, product(y), pixels, std::plus{});
-    } else if (const int h = p.y.OutputAt(row, tap); h >= 0) {
-      const T* upstream = caller(h);
-      for (int w = 0; w < p.x.outputs; ++w) outputs[w] += Widen(upstream[w * outer.x]);
-    }
-  }
   if (pass == WindowPass::kSum) {
+    p.y.ForPixelsOf(row, [&](int y) HWY_ATTR {
+      std::transform(pixels, pixels + p.x.size, product(y), pixels, std::plus{});
+    });
     taps([&](int w, int x) { outputs[w] += pixels[x]; });
     ScatterRounded(outputs, p.x.outputs, caller(row), outer.x);
   } else {
+    p.y.ForWindowsAt(row, [&](int h) HWY_ATTR {
+      const T* upstream = caller(h);
+      for (int w = 0; w < p.x.outputs; ++w) outputs[w] += Widen(upstream[w * outer.x]);
+    });
     taps([&](int w, int x) { pixels[x] += outputs[w]; });
     std::copy_n(pixels, p.x.size, product(row));
   }

@@ -104,7 +104,18 @@ __global__ void __launch_bounds__(kElementThreads)
   }
 }
 
+__global__ void __launch_bounds__(kElementThreads)
+    AddParts(const __grid_constant__ Problem p, const float* sums, int parts, int64_t size) {
+  ForElement(p, p.y.size, p.x.size, [&](int image, int u, int v, int row, int column) {
+    double sum = 0;
+    for (int i = 0; i < parts; ++i) sum += sums[i * size + GlobalThread()];
+    p.volume.Row<float>(image, p.groups, u, row)[v * p.volume.v + column * p.volume.x] = sum;
+  });
+}
+
 }  // namespace
+
+AddPartsKernel GetAddPartsKernel() { return AddParts; }
 
 PackKernel GetPackKernel(DType dtype) {
   return SizeOf(dtype) == 2 ? PackPhases<uint16_t> : PackPhases<uint32_t>;

@@ -248,6 +248,10 @@ ElementKernel GetExactGradientKernel(DType dtype);
 using WindowKernel = void (*)(Problem, WindowPass, Volume);
 WindowKernel GetWindowKernel(DType dtype);
 
+// Writes the f32 product as the sum of `parts` dense ones, each of `size` elements.
+using AddPartsKernel = void (*)(Problem, const float* sums, int parts, int64_t size);
+AddPartsKernel GetAddPartsKernel();
+
 }  // namespace keel::internal::correlation
 
 #endif  // KEEL_KERNELS_CORRELATION_CUDA_KERNELS_H_

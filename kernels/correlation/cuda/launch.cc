@@ -25,7 +25,26 @@ absl::StatusOr<bool> HasTensorKernels(Operation& op, const Problem& p) {
   return architecture >= 80;
 }
 
+// A register tile adds its channels one by one, so many of them are summed in blocks.
+absl::Status DeepProduct(Operation& op, const Problem& p) {
+  const int parts = CeilDiv(p.channels, kChannelsInSum);
+  KEEL_ASSIGN_OR_RETURN(
+      const TensorView sums,
+      op.Scratch(DType::kF32, {parts, p.images, p.y.patch, p.x.patch, p.y.size, p.x.size}));
+  const Dims& s = sums.strides;
+  for (int i = 0; i < parts; ++i) {
+    Problem part = p;
+    part.channels = std::min(kChannelsInSum, p.channels - i * kChannelsInSum);
+    for (Image* image : {&part.input1, &part.input2})
+      image->data = static_cast<float*>(image->data) + i * kChannelsInSum * image->channel;
+    part.volume = {sums.as<float>() + i * s[0], s[1] * p.groups, s[1], s[2], s[3], s[4], s[5]};
+    KEEL_RETURN_IF_ERROR(LaunchRegisterProduct(op, part));
+  }
+  return op.Launch(GetAddPartsKernel(), PerElement(s[0]), p, sums.as<float>(), parts, s[0]);
+}
+
 absl::Status Product(Operation& op, const Problem& p) {
+  if (p.dtype == DType::kF32 && p.channels > kMostChannelsInOneSum) return DeepProduct(op, p);
   if (p.dtype == DType::kF32) return LaunchRegisterProduct(op, p);
   KEEL_ASSIGN_OR_RETURN(const bool tensor, HasTensorKernels(op, p));
   if (tensor) return LaunchTensorProduct(op, p);

@@ -36,6 +36,9 @@ inline constexpr int kLeastChannelsInSlice = 12;
 // The blocks of a small tiling have at least this many threads, if only to load.
 inline constexpr int kLeastLoaders = 128;
 
+// An f32 sum of n equal terms can be off by n / 4 units in its last place.
+inline constexpr int kMostChannelsInOneSum = 512, kChannelsInSum = 64;
+
 // In warps.
 struct TensorProductTuning {
   TensorProductShape shape;

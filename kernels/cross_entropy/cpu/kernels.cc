@@ -96,9 +96,11 @@ class RowWorker {
         s.Raise(largest, factor);
         sum *= factor;
       }
-      sum += SumOfExps(x, size, s.max,
-                       static_cast<const char*>(p_.logits.data) +
-                           (row_ * p_.logits.outer + first + size) * SizeOf(p_.dtype));
+      kept_ = p_.grad && p_.phase == Phase::kWhole && !p_.capped && end - begin <= kBlock;
+      sum += (this->*(kept_ ? &RowWorker::SumOfExps<true> : &RowWorker::SumOfExps<false>))(
+          x, size, s.max,
+          static_cast<const char*>(p_.logits.data) +
+              (row_ * p_.logits.outer + first + size) * SizeOf(p_.dtype));
       if (Below(label.local - first, size)) s.target = x[label.local - first];
       if (p_.dense) AddDense(x, Masses(first, size), size, s);
     }
@@ -112,15 +114,15 @@ class RowWorker {
       const int64_t size = std::min(kBlock, end - first), offset = row_ * p_.grad.outer + first;
       A* out = native_ ? static_cast<A*>(p_.grad.data) + offset : result_;
       if (label.counts) {
-        const A* x = Logits(first, size);
+        const A* x = kept_ ? result_ : Logits(first, size);
         const A* t = p_.dense ? Masses(first, size) : nullptr;
         const int64_t target = label.local - first;
         const A hard = Below(target, size) ? slope.hard * p_.CapSlope(x[target]) : 0;
-        const bool capped = p_.capped;
+        const bool capped = p_.capped, kept = kept_;
         const Vec<A> top = Splat(max), softmax = Splat(slope.softmax), dense = Splat(slope.dense);
         ForVectors<A>(size, [&](int64_t i, int n) HWY_ATTR {
           const Vec<A> v = LoadWide(x + i, n);
-          Vec<A> value = hn::Mul(ExpNonPositive<A>(hn::Sub(v, top)), softmax);
+          Vec<A> value = hn::Mul(kept ? v : ExpNonPositive<A>(hn::Sub(v, top)), softmax);
           if (t != nullptr) value = hn::NegMulAdd(LoadWide(t + i, n), dense, value);
           StoreRounded(capped ? hn::Mul(value, CapSlope<A>(p_, v)) : value, out + i, n);
         });
@@ -171,20 +173,27 @@ class RowWorker {
     return hn::ReduceMax(Tag<A>(), hn::Max(hn::Max(a, b), hn::Max(c, d)));
   }
 
-  A SumOfExps(const A* x, int64_t size, A max, const char* next) const {
+  // With `kKeep`, leaves the terms in `result_`.
+  template <bool kKeep>
+  A SumOfExps(const A* x, int64_t size, A max, const char* next) {
     constexpr int kStep = kLanes<A>;
     const int next_step = 2 * kStep * SizeOf(p_.dtype);
     const Vec<A> top = Splat(max);
+    const auto term = [&](int64_t i, int n) HWY_ATTR {
+      const Vec<A> value = ExpNonPositive<A>(hn::Sub(LoadWide(x + i, n), top));
+      if constexpr (kKeep) StoreRounded(value, result_ + i);
+      return KeepFirst<A>(value, n, 0);
+    };
     Vec<A> a = Splat<A>(0), b = a;
-    for (; size >= 2 * kStep; x += 2 * kStep, size -= 2 * kStep, next += next_step) {
+    int64_t done = 0;
+    for (; done + 2 * kStep <= size; done += 2 * kStep, next += next_step) {
       __builtin_prefetch(next);
       if constexpr (kStep * sizeof(A) == 64) __builtin_prefetch(next + next_step / 2);
-      a = hn::Add(a, ExpNonPositive<A>(hn::Sub(LoadWide(x), top)));
-      b = hn::Add(b, ExpNonPositive<A>(hn::Sub(LoadWide(x + kStep), top)));
+      a = hn::Add(a, term(done, kStep));
+      b = hn::Add(b, term(done + kStep, kStep));
     }
-    ForVectors<A>(size, [&](int64_t i, int n) HWY_ATTR {
-      a = hn::Add(a, KeepFirst<A>(ExpNonPositive<A>(hn::Sub(LoadWide(x + i, n), top)), n, 0));
-    });
+    ForVectors<A>(size - done,
+                  [&](int64_t i, int n) HWY_ATTR { a = hn::Add(a, term(done + i, n)); });
     return hn::ReduceSum(Tag<A>(), hn::Add(a, b));
   }
 
@@ -197,7 +206,8 @@ class RowWorker {
       ForVectors<A>(std::min(kRun, size - first), [&](int64_t i, int n) HWY_ATTR {
         const Vec<A> weight = LoadWide(t + first + i, n);
         mass = hn::Add(mass, weight);
-        spread = hn::MulAdd(weight, hn::Sub(Splat(s.max), LoadWide(x + first + i, n)), spread);
+        const Vec<A> below = hn::Sub(Splat(s.max), LoadWide(x + first + i, n));
+        spread = hn::MulAdd(weight, hn::IfThenZeroElse(hn::Eq(weight, Splat<A>(0)), below), spread);
       });
       total_mass += hn::ReduceSum(Tag<A>(), mass);
       total_spread += hn::ReduceSum(Tag<A>(), spread);
@@ -209,6 +219,7 @@ class RowWorker {
   const Problem& p_;
   const int64_t row_;
   const bool native_;
+  bool kept_ = false;  // Whether a short row's exponentials wait in `result_` for its gradient.
   alignas(64) A logits_[kBlock], masses_[kBlock], result_[kBlock];
 };
 
@@ -252,6 +263,8 @@ class TileWorker {
 
   Totals Run() {
     Summarize();
+    if (!p_.dense && p_.constants<A>().z_loss == 0 && !p_.row_loss && !p_.log_sum_exp)
+      return ConcludeUsual();
     Totals totals;
     for (int64_t i = 0; i < count_; ++i) {
       const Label<A> label = p_.ReadLabel<A>(first_row_ + i, true);
@@ -271,6 +284,29 @@ class TileWorker {
 
  private:
   static constexpr int kDropped = -2;
+
+  // The same for labels and one reduced loss, where a row's share needs no call and one division.
+  HWY_FLATTEN Totals ConcludeUsual() {
+    const Problem p = p_;  // A copy, which no store can change.
+    const A upstream = p.grad && p.grad_loss.stride == 0 ? p.Upstream<A>(0) : 0;
+    Totals totals;
+    for (int64_t i = 0; i < count_; ++i) {
+      const Label<A> label = p.ReadLabel<A>(first_row_ + i, true);
+      const A loss = label.counts
+                         ? label.weight * ((max_[i] - x_[label.local * pitch_ + i]) + log_sum_[i])
+                     : label.bad ? kNaN<A>
+                                 : 0;
+      totals = totals + Totals{loss, label.weight};
+      hard_[i] = (p.grad_loss.stride == 0 || !p.grad ? upstream : p.Upstream<A>(first_row_ + i)) *
+                 label.weight;
+      target_[i] = static_cast<A>(label.counts ? label.local : kDropped);
+    }
+    if (!p.grad) return totals;
+    for (int64_t i = 0; i < pitch_; i += kLanes<A>)
+      StoreRounded(hn::Div(LoadWide(hard_ + i), LoadWide(sum_ + i)), softmax_ + i);
+    Differentiate();
+    return totals;
+  }
 
   int64_t Offset(const Operand& operand, int64_t c) const {
     return first_row_ / p_.inner * operand.outer + first_row_ % p_.inner * operand.inner +
@@ -307,7 +343,7 @@ class TileWorker {
       LoadMasses(c);
       for (int64_t i = 0; i < count_; ++i) {
         mass[i] += masses_[i];
-        spread[i] += masses_[i] * (max_[i] - x[i]);
+        spread[i] += SpreadOf(masses_[i], max_[i], x[i]);
       }
     }
     for (int64_t i = 0; i < pitch_; ++i) {

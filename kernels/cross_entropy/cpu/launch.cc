@@ -15,16 +15,21 @@ namespace {
 constexpr int64_t kTaskElements = 1 << 16;  // Enough to hide the cost of handing out a task.
 constexpr int64_t kTileElements = 1 << 14;  // Stays in the L2 cache.
 constexpr int64_t kTileMaxClasses = 48;     // Shorter rows waste too much of each vector.
+constexpr int64_t kStackElements = 1 << 12;
+constexpr int64_t kLeastTaskElements = 1 << 13;  // For a small batch, which has few tasks.
 constexpr int64_t kEnoughRows = 32;
 constexpr int64_t kLabelGrain = 1 << 13;
 
 absl::StatusOr<Totals> SumRanges(Operation& op, int64_t size, int64_t grain,
                                  absl::FunctionRef<Totals(int64_t, int64_t, int)> body) {
   const int64_t tasks = CeilDiv(size, grain);
-  KEEL_ASSIGN_OR_RETURN(Totals * partials, op.Scratch<Totals>(tasks));
-  op.pool().RunRanges(size, grain, [&](int64_t begin, int64_t end, int worker) {
+  Totals few[4], *partials = few;  // Workspace would take a small batch a tenth of its time.
+  if (tasks > std::ssize(few)) {
+    KEEL_ASSIGN_OR_RETURN(partials, op.Scratch<Totals>(tasks));
+  }
+  KEEL_RETURN_IF_ERROR(op.ForRanges(size, grain, [&](int64_t begin, int64_t end, int worker) {
     partials[begin / grain] = body(begin, end, worker);
-  });
+  }));
   return std::accumulate(partials, partials + tasks, Totals{});
 }
 
@@ -42,6 +47,10 @@ absl::StatusOr<Totals> Tiles(Operation& op, const Problem& p) {
                                   kTileAlignment, kTileRows);
   const int64_t run = p.inner > 1 ? p.inner : std::max<int64_t>(p.rows, 1),
                 tiles_per_run = CeilDiv(run, rows);
+  if (p.rows == run && run <= rows && p.classes * RoundUp(run, kTileAlignment) <= kStackElements) {
+    alignas(64) double scratch[kStackElements];
+    return RunTile(p, 0, run, scratch);
+  }
   KEEL_ASSIGN_OR_RETURN(
       const TensorView scratch,
       op.Scratch(AccumulatorOf(p.dtype), {op.pool().threads(), p.classes * rows}));
@@ -63,8 +72,9 @@ absl::StatusOr<Totals> Rows(Operation& op, Problem p) {
       p.rows < kEnoughRows && p.classes > kTaskElements && p.phase != Phase::kSummarize;
   p.split_classes = split ? kTaskElements / 2 : std::max<int64_t>(p.classes, 1);
   p.splits = split ? CeilDiv(p.classes, p.split_classes) : 1;
+  const int64_t elements = std::clamp(p.rows * p.classes / 4, kLeastTaskElements, kTaskElements);
   const auto run = [&] {
-    return SumRanges(op, p.rows * p.splits, CeilDiv(kTaskElements, p.split_classes),
+    return SumRanges(op, p.rows * p.splits, CeilDiv(elements, p.split_classes),
                      [&](int64_t begin, int64_t end, int) { return RunRows(p, begin, end); });
   };
   if (split && p.phase == Phase::kWhole) {
@@ -83,14 +93,13 @@ absl::Status WithTotals(Operation& op, Problem& p,
   return WithAccumulator(p.dtype, [&]<typename A>(A) -> absl::Status {
     Totals denominator;
     if (p.needs_denominator()) {
-      KEEL_ASSIGN_OR_RETURN(denominator, SumRows(op, p, [&](int64_t row) {
-                              return Totals{0, p.ReadLabel<A>(row, false).weight};
-                            }));
+      KEEL_ASSIGN_OR_RETURN(denominator,
+                            SumRows(op, p, [&](int64_t row) { return p.Weigh<A>(row); }));
       p.denominator = &denominator;
     }
     const absl::StatusOr<Totals> totals = body();
-    p.denominator = nullptr;
     if (totals.ok()) p.Publish<A>(*totals);
+    p.denominator = nullptr;
     return totals.status();
   });
 }

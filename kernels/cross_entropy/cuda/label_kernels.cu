@@ -20,8 +20,7 @@ __device__ Totals SumOver(int64_t count, Term term) {
 
 template <typename A>
 __global__ void __launch_bounds__(kLabelThreads) WeighLabels(const __grid_constant__ Problem p) {
-  const Totals totals =
-      SumOver(p.rows, [&](int64_t row) { return Totals{0, p.ReadLabel<A>(row, false).weight}; });
+  const Totals totals = SumOver(p.rows, [&](int64_t row) { return p.Weigh<A>(row); });
   if (threadIdx.x == 0) p.partial_totals[blockIdx.x] = totals;
 }
 

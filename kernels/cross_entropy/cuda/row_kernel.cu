@@ -161,7 +161,7 @@ class RowWorker {
     if (kGeneral && p_.dense) {
       const A mass = p_.DenseMass(begin_ + c, q);
       s.mass += mass;
-      s.spread += mass * (s.max - x);
+      s.spread += SpreadOf(mass, s.max, x);
     }
   }
 

@@ -78,7 +78,7 @@ __device__ __forceinline__ Totals DoRow(const Problem& p, int64_t row, const Lab
       if (kGeneral && p.dense) {
         const A t = mass(c);
         part.mass += t;
-        part.spread += t * (s.max - v);
+        part.spread += SpreadOf(t, s.max, v);
       }
     });
     s = {s.max, s.sum + part.sum, s.spread + part.spread, s.mass + part.mass, s.target};

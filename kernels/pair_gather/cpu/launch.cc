@@ -20,26 +20,27 @@ absl::StatusOr<int64_t> MostRepeats(Operation& op, const uint64_t* keys, int64_t
   const int bits = std::clamp<int>(std::bit_width<uint64_t>(part / 16), 1, 20);
   KEEL_ASSIGN_OR_RETURN(uint32_t* all_counts, op.Scratch<uint32_t>(kParts << bits));
   int64_t most[kParts] = {};
-  op.pool().RunRanges(kParts, kCpuTaskElements / part + 1, [&](int64_t begin, int64_t end, int) {
-    for (int64_t i = begin; i < end; ++i) {
-      uint32_t* counts = all_counts + (i << bits);
-      std::fill_n(counts, 1 << bits, 0);
-      for (int64_t k = i * part, last = std::min(k + part, size); k < last; ++k)
-        counts[keys[k] * 0x9E3779B97F4A7C15 >> (64 - bits)] +=
-            keys[k] < static_cast<uint64_t>(rows);
-      most[i] = *std::max_element(counts, counts + (1 << bits));
-    }
-  });
+  KEEL_RETURN_IF_ERROR(
+      op.ForRanges(kParts, kCpuTaskElements / part + 1, [&](int64_t begin, int64_t end, int) {
+        for (int64_t i = begin; i < end; ++i) {
+          uint32_t* counts = all_counts + (i << bits);
+          std::fill_n(counts, 1 << bits, 0);
+          for (int64_t k = i * part, last = std::min(k + part, size); k < last; ++k)
+            counts[keys[k] * 0x9E3779B97F4A7C15 >> (64 - bits)] +=
+                keys[k] < static_cast<uint64_t>(rows);
+          most[i] = *std::max_element(counts, counts + (1 << bits));
+        }
+      }));
   return std::accumulate(most, most + kParts, int64_t{0});
 }
 
 // Sums each run of equal keys in f64, and stores it in its row of `out`.
 template <typename Terms>
-void SumRunsInF64(Operation& op, const Sorted& sorted, int64_t size, const Terms& terms,
-                  const AnyArray& out) {
+absl::Status SumRunsInF64(Operation& op, const Sorted& sorted, int64_t size, const Terms& terms,
+                          const AnyArray& out) {
   constexpr int64_t kColumns = 128;
   const int64_t width = terms.width, grain = kCpuTaskElements / std::max<int64_t>(width, 1);
-  op.pool().RunRanges(size, grain, [&](int64_t begin, int64_t end, int) {
+  return op.ForRanges(size, grain, [&](int64_t begin, int64_t end, int) {
     for (int64_t first = begin; first < end; ++first) {
       const uint64_t key = sorted.keys[first];
       if (first > 0 && sorted.keys[first - 1] == key) continue;
@@ -92,10 +93,9 @@ absl::Status OnCpu::Scatter(Operation& op, uint64_t* keys, int64_t size, const T
     KEEL_RETURN_IF_ERROR(FillWithZeros(op, sums));
     const int64_t owners =
         std::min<int64_t>(op.pool().threads(), size * terms.width / kCpuTaskElements + 1);
-    op.pool().RunRanges(rows, CeilDiv(rows, owners), [&](int64_t begin, int64_t end, int) {
+    return op.ForRanges(rows, CeilDiv(rows, owners), [&](int64_t begin, int64_t end, int) {
       ScatterRange(keys, size, terms, begin, end, sums.as<Sum>());
     });
-    return absl::OkStatus();
   };
   KEEL_ASSIGN_OR_RETURN(const int64_t repeats, sizeof(A) == 4 && size > kMostRepeatsInF32
                                                    ? MostRepeats(op, keys, size, rows)
@@ -111,15 +111,13 @@ absl::Status OnCpu::Scatter(Operation& op, uint64_t* keys, int64_t size, const T
     KEEL_RETURN_IF_ERROR(FillWithZeros(op, target));
     const uint64_t* dropped =
         std::lower_bound(sorted.keys, sorted.keys + size, static_cast<uint64_t>(rows));
-    SumRunsInF64(op, sorted, dropped - sorted.keys, terms, out);
-    return absl::OkStatus();
+    return SumRunsInF64(op, sorted, dropped - sorted.keys, terms, out);
   }
   KEEL_ASSIGN_OR_RETURN(const TensorView sums, op.Scratch(DType::kF64, target.shape));
   KEEL_RETURN_IF_ERROR(add_to(sums, double{}));
-  op.pool().RunRanges(sums.size(), kCpuTaskElements, [&](int64_t begin, int64_t end, int) {
+  return op.ForRanges(sums.size(), kCpuTaskElements, [&](int64_t begin, int64_t end, int) {
     for (int64_t i = begin; i < end; ++i) out.Store(i, static_cast<A>(sums.as<double>()[i]));
   });
-  return absl::OkStatus();
 }
 
 template <>
@@ -127,7 +125,7 @@ template <typename A>
 absl::StatusOr<A*> OnCpu::PrepareProducts(Operation& op, Band<A>& band) {
   const int width = band.centred.width, panels = CeilDiv(band.size, kWidthAlignment);
   KEEL_ASSIGN_OR_RETURN(band.panels, op.Scratch<A>(int64_t{panels} * width * kWidthAlignment));
-  op.pool().RunRanges(
+  KEEL_RETURN_IF_ERROR(op.ForRanges(
       panels, kCpuTaskElements / kWidthAlignment / width, [&](int64_t begin, int64_t end, int) {
         for (int64_t j = begin * kWidthAlignment; j < end * kWidthAlignment; ++j) {
           A* column =
@@ -135,7 +133,7 @@ absl::StatusOr<A*> OnCpu::PrepareProducts(Operation& op, Band<A>& band) {
           for (int64_t k = 0; k < width; ++k)
             column[k * kWidthAlignment] = j < band.size ? band.centred[j][k] : 0;
         }
-      });
+      }));
   return nullptr;
 }
 
@@ -143,11 +141,10 @@ template <>
 template <typename A>
 absl::Status OnCpu::Gaps(Operation& op, const Band<A>& band) {
   const int first = band.first_column / kWidthAlignment;
-  op.pool().RunRanges(
+  return op.ForRanges(
       CeilDiv(band.size, kWidthAlignment) - first, 2, [&](int64_t begin, int64_t end, int) {
         GapsOfPanels(band, first + static_cast<int>(begin), first + static_cast<int>(end));
       });
-  return absl::OkStatus();
 }
 
 template <>
@@ -162,11 +159,10 @@ absl::Status OnCpu::Pull(Operation& op, const Band<A>& band, bool by_column, A* 
   const int rows = by_column ? band.columns() : band.rows;
   // A band of a large batch has few rows, and every thread should get some.
   const int share = RoundUp(CeilDiv(rows, op.pool().threads()), kTileRows);
-  op.pool().RunRanges(rows, by_column ? kPullRows : std::min(share, kPullRows),
+  return op.ForRanges(rows, by_column ? kPullRows : std::min(share, kPullRows),
                       [&](int64_t begin, int64_t end, int) {
                         PullRange(band, by_column, static_cast<int>(begin), static_cast<int>(end));
                       });
-  return absl::OkStatus();
 }
 
 KEEL_INSTANTIATE_PRIMITIVES(OnCpu, float);

@@ -39,6 +39,22 @@ HWY_NOINLINE void Tile(const A* const (&scalars)[kTileRows], const A* vectors, i
   for (int i = 0; i < 2 * kTileRows; ++i) StoreRounded(sums[i % 2][i / 2], out + i * kLanes<A>);
 }
 
+// The same over a panel, in blocks that keep a long sum's rounding from adding up.
+template <typename A>
+HWY_INLINE void DeepTile(const A* const (&scalars)[kTileRows], const A* panel, int depth, A* out) {
+  constexpr int kBlock = 256, kSize = kTileRows * 2 * kLanes<A>;
+  if (depth <= kBlock) return Tile(scalars, panel, kWidthAlignment, depth, out);
+  double sums[kSize] = {};
+  for (int k = 0; k < depth; k += kBlock) {
+    const A* rows[kTileRows];
+    for (int r = 0; r < kTileRows; ++r) rows[r] = scalars[r] + k;
+    Tile(rows, panel + int64_t{k} * kWidthAlignment, kWidthAlignment, std::min(kBlock, depth - k),
+         out);
+    for (int i = 0; i < kSize; ++i) sums[i] += out[i];
+  }
+  std::copy_n(sums, kSize, out);
+}
+
 // Band::FromProduct for a vector of columns from j.
 template <typename A>
 HWY_INLINE void StoreGaps(const Band<A>& band, int r, int j, const A* products) {
@@ -73,7 +89,7 @@ void Gaps(const Band<A>& shared, int begin, int end) {
       }
       for (int column = 0; column < kWidthAlignment; column += 2 * kLanes<A>) {
         HWY_ALIGN A products[kTileRows * 2 * kLanes<A>];
-        Tile(rows, columns + column, kWidthAlignment, width, products);
+        DeepTile(rows, columns + column, width, products);
         for (int i = 0; i < 2 * count; ++i) {
           StoreGaps(band, first + i / 2, panel * kWidthAlignment + column + i % 2 * kLanes<A>,
                     products + i * kLanes<A>);

@@ -71,11 +71,21 @@ __global__ void __launch_bounds__(kProductThreads, 3)
   const int i0 = threadIdx.x / 64 * 32 + g, warp_column = threadIdx.x / 32 % 2 * 32,
             j0 = warp_column + 2 * t;
   A sums[2][4][4] = {}, row_sums[4] = {};
+  // A long sum of f32 is set aside every so many terms, which keeps its rounding from adding up.
+  constexpr int kSumBlock = kGaps && sizeof(A) == 4 ? 512 : 0;
+  A earlier[32] = {};
   fetch(0, begin);
   for (int base = begin, stage = 0; base < end; base += kTileDepth<A>, stage ^= 1) {
     WaitForCopies<0>();
     __syncthreads();
     if (base + kTileDepth<A> < end) fetch(stage ^ 1, base + kTileDepth<A>);
+    if (kSumBlock > 0 && base > 0 && (base & (kSumBlock - 1)) == 0) {
+      KEEL_UNROLL
+      for (int e = 0; e < 32; ++e) {
+        earlier[e] += sums[e / 16][e / 4 % 4][e % 4];
+        sums[e / 16][e / 4 % 4][e % 4] = 0;
+      }
+    }
     if constexpr (kAmpere && sizeof(A) == 4) {
 #pragma unroll 2
       for (int k = t; k < kTileDepth<A> + t; k += 8) {
@@ -110,6 +120,9 @@ __global__ void __launch_bounds__(kProductThreads, 3)
       }
     }
   }
+
+  KEEL_UNROLL
+  for (int e = 0; e < 32 && kSumBlock > 0; ++e) sums[e / 16][e / 4 % 4][e % 4] += earlier[e];
 
   struct alignas(2 * sizeof(A)) Pair {
     A first, second;

@@ -104,13 +104,11 @@ struct Centre {
   KEEL_STEP void operator()(int64_t i, Team team) const {
     const A *y = band.unit[i], *origin = band.origin;
     A* centred = band.centred[i];
-    A sum = 0;
-    KEEL_SIMD(reduction(+ : sum))
-    for (int k = team.lane(); k < band.unit.width; k += team.size()) {
-      centred[k] = band.distances() ? y[k] - origin[k] : y[k];
-      sum += centred[k] * centred[k];
-    }
-    sum = team.Sum(sum);
+    const bool moves = band.distances();
+    const A sum = SumInBlocks<A>(team, band.unit.width, [&](int k) {
+      centred[k] = moves ? y[k] - origin[k] : y[k];
+      return centred[k] * centred[k];
+    });
     if (team.lane() != 0) return;
     band.squares[i] = sum;
     band.near_rows[i] = band.near_columns[i] = 0;

@@ -67,7 +67,7 @@ struct Gather {
     Unit* row = out + i * width;
     if (offset <= Lookup::kElsewhere) {
       for (int64_t k = team.lane(); k < width; k += team.size())
-        row[k] = offset == Lookup::kBad ? nan : Unit{};
+        row[k] = offset == Lookup::kBad ? if_bad : Unit{};
       return;
     }
     for (int64_t k = team.lane(); k < width; k += team.size())
@@ -78,7 +78,7 @@ struct Gather {
   const Unit* matrix;
   Unit* out;
   int64_t width;
-  Unit nan;
+  Unit if_bad;
 };
 
 // A scatter adds entry i's row of terms to row keys[i] of its target, or drops it if that is

@@ -44,7 +44,8 @@ struct MeasurePairs {
                       : kNaN<A>;
     if (team.lane() != 0) return;
     const A sign = metric == Metric::kDot ? -1 : 1;
-    if (pulls.keys == nullptr) return values.Store(i, sign * gap);
+    if (pulls.keys == nullptr)
+      return values.Store<A>(i, !good && indices.faults.skips() ? 0 : sign * gap);
     pulls.Set(i, good, at[0], at[1], sign * values.Load<A>(i) * SlopeAt(metric, gap));
   }
 
@@ -73,7 +74,7 @@ struct ListedTerms {
                           : 0;
       const A term = triplet ? gap - other + margin : side == 0 ? gap - margin : margin - gap;
       const bool active = good && term > 0;
-      total.sum += active ? term : good || mined ? 0 : kNaN<A>;
+      total.sum += active ? term : good || mined || indices.faults.skips() ? 0 : kNaN<A>;
       total.count += active;
       if (pulls.keys == nullptr || team.lane() != 0) continue;
       pulls.Set(first_pull + i, active, at[0], at[1],

@@ -33,18 +33,30 @@ KEEL_HOST_DEVICE A SlopeAt(Metric metric, A gap) {
   return gap == 0 ? 0 : 1 / gap;
 }
 
+// The team's sum of term(k) over [0, size). Blocks keep a long sum's rounding from adding up.
+template <typename A, typename Team, typename Term>
+KEEL_HOST_DEVICE A SumInBlocks(Team team, int size, Term term) {
+  constexpr int kBlock = 1024;
+  A total = 0;
+  for (int begin = 0; begin < size; begin += kBlock) {
+    A sum = 0;
+    const int end = Min(begin + kBlock, size);
+    KEEL_SIMD(reduction(+ : sum))
+    for (int k = begin + team.lane(); k < end; k += team.size()) sum += term(k);
+    total += sum;
+  }
+  return team.Sum(total);
+}
+
 // From the differences themselves, so that nothing cancels.
 template <typename A>
 struct DirectGap {
   KEEL_STEP static A Of(Team team, Metric metric, const A* a, const A* b, int width) {
-    A sum = 0;
     const bool dot = metric == Metric::kDot;
-    KEEL_SIMD(reduction(+ : sum))
-    for (int k = team.lane(); k < width; k += team.size()) {
+    const A sum = SumInBlocks<A>(team, width, [&](int k) {
       const A difference = a[k] - b[k];
-      sum += dot ? -a[k] * b[k] : difference * difference;
-    }
-    sum = team.Sum(sum);
+      return dot ? -a[k] * b[k] : difference * difference;
+    });
     return metric == Metric::kL2 ? std::sqrt(sum) : sum;
   }
 };
@@ -73,22 +85,22 @@ struct Normalize {
     const int64_t picked = picks ? picks.Index(i) : i;
     const AnyArray x = from[Below(picked, from_rows) ? picked : 0];
     A* y = to[i];
-    A squares = 0, zeros = 0;
     KEEL_SIMD()
     for (int k = team.lane(); k < from.columns; k += team.size()) y[k] = x.Load<A>(k);
-    KEEL_SIMD(reduction(+ : squares, zeros))
-    for (int k = team.lane(); k < from.columns; k += team.size()) {
-      squares += y[k] * y[k];
-      zeros += y[k] - y[k];
+    const auto sum = [&](auto term) { return SumInBlocks<A>(team, from.columns, term); };
+    A squares = sum([&](int k) { return y[k] * y[k]; }), shrink = 1, zeros = 0;
+    if (!(squares < kInfinity<A>)) {
+      // An element is not finite, or only the squares are too large.
+      zeros = sum([&](int k) { return y[k] - y[k]; });
+      if (normalize) shrink = sizeof(A) == 4 ? 0x1p-80 : 0x1p-600;
+      squares = sum([&](int k) { return y[k] * shrink * (y[k] * shrink); });
     }
-    squares = team.Sum(squares);
     const A norm = normalize ? Max(std::sqrt(squares), kSmallestNorm<A>) : 1;
     KEEL_SIMD()
     for (int k = team.lane(); k < to.width; k += team.size())
-      y[k] = k < from.columns ? y[k] / norm : 0;
-    zeros = team.Sum(zeros);
+      y[k] = k < from.columns ? y[k] * shrink / norm : 0;
     if (team.lane() == 0) {
-      norms[i] = norm;
+      norms[i] = norm / shrink;
       poison[i] = !normalize && squares > kLargestSquares<A> ? kNaN<A> : zeros;
     }
   }
@@ -155,10 +167,7 @@ template <typename A>
 struct Denormalize {
   KEEL_STEP void operator()(int64_t i, Team team) const {
     const A *g = gradient[i], *y = unit[i];
-    A along = 0;
-    KEEL_SIMD(reduction(+ : along))
-    for (int k = team.lane(); k < unit.width; k += team.size()) along += g[k] * y[k];
-    along = team.Sum(along);
+    const A along = SumInBlocks<A>(team, unit.width, [&](int k) { return g[k] * y[k]; });
     const bool projects = normalize && norms[i] > kSmallestNorm<A>;
     A factor = (upstream ? upstream.Load<A>(0) : 1) / norms[i] + (poison ? *poison : 0);
     if (mean_of != nullptr) factor *= static_cast<A>(mean_of->Share(0));

@@ -110,7 +110,8 @@ extern "C" {
 cudaError_t cudaMalloc(void** pointer, size_t bytes) {
   return RuntimeCall(__func__, [&](Machine& m) {
     m.ForbidDuringAnyCapture();
-    Allocate(m, m.Current().gpu, bytes, pointer);
+    *pointer = nullptr;
+    if (const int gpu = m.Current().gpu; bytes > 0) Allocate(m, gpu, bytes, pointer);
   });
 }
 

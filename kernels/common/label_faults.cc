@@ -1,11 +1,11 @@
-#include "kernels/cross_entropy/label_faults.h"
+#include "kernels/common/label_faults.h"
 
 #include <string>
 
 #include "absl/strings/str_format.h"
 #include "guards/fault.h"
 
-namespace keel::internal::cross_entropy {
+namespace keel::internal {
 namespace {
 
 std::string LikelyCause(const Fault& fault) {
@@ -39,4 +39,4 @@ FaultSite LabelSite(const TensorView& labels, int64_t classes, int64_t ignore_in
   return SiteOver(labels, {.kind = &kLabels, .limits = {classes}, .detail = ignore_index});
 }
 
-}  // namespace keel::internal::cross_entropy
+}  // namespace keel::internal

@@ -54,7 +54,11 @@ def make_case(
 
 
 def compiled(function: Function) -> Callable[[], Function]:
-    return lambda: torch.compile(function, dynamic=False)
+    def make() -> Function:
+        torch.compiler.reset()  # Past eight shapes it would silently stop compiling.
+        return torch.compile(function, dynamic=False)
+
+    return make
 
 
 def liger() -> Function:
@@ -73,8 +77,7 @@ def cross_entropy(shape: list[int], name: str, backward: bool, **like: Any) -> C
     x = torch.randn(shape, **like)
     y = torch.randint(shape[1], [shape[0], *shape[2:]], device=x.device)
     peers: dict[str, Callable[[], Function]] = {"PyTorch": lambda: F.cross_entropy}
-    if x.is_cuda:
-        peers["torch.compile"] = compiled(lambda x, y: F.cross_entropy(x, y))
+    peers["torch.compile"] = compiled(lambda x, y: F.cross_entropy(x, y))
     if x.is_cuda and len(shape) == 2:
         peers |= {"Liger": liger, "quack": quack}
     case = make_case(name, backward, [x, y], keel.cross_entropy, peers)
@@ -163,7 +166,9 @@ def pair_loss(
 ) -> Case:
     """With `dense`, a margin makes every negative pair count, as at the start of training."""
     x = torch.randn(rows, 128, **like)
-    options = {"neg_margin": 2.0} if dense else {}
+    options: dict[str, Any] = (
+        {"neg_margin": 2.0} if dense else {} if loss == "ContrastiveLoss" else {"margin": 0.05}
+    )
 
     def peer() -> Function:
         from pytorch_metric_learning import losses
@@ -196,6 +201,8 @@ def cases(device: torch.device, quick: bool, wanted: str) -> Iterator[Callable[[
             [True],
             f32,
         ),
+        ("cross-entropy 32 x 1000", partial(cross_entropy, [32, 1000]), [False, True], f32),
+        ("cross-entropy 128 x 10", partial(cross_entropy, [128, 10]), [False, True], f32),
         ("FlowNetC 4 x 256 x 48 x 64", flownet, [False, True], f32),
         (
             "PWC 1 x 32 x 112 x 256",

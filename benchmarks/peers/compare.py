@@ -47,7 +47,8 @@ def measure(case: Case, device: torch.device, rounds: int, disputes: list[str]) 
             continue
         runs[name] = run
     runs |= case.yardsticks
-    repeats = {n: max(1, min(100, int(0.03 / seconds(run, device, 1)))) for n, run in runs.items()}
+    once = {name: min(seconds(run, device, 1) for _ in range(2)) for name, run in runs.items()}
+    repeats = {name: max(1, int(0.03 / value)) for name, value in once.items()}
     samples: dict[str, list[float]] = {name: [] for name in runs}
     for _ in range(rounds):
         for name, run in runs.items():

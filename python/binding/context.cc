@@ -1,22 +1,17 @@
 #include "python/binding/context.h"
 
-#include <nanobind/stl/optional.h>
-#include <nanobind/stl/string.h>
-#include <nanobind/stl/vector.h>
 #include <sys/mman.h>
 
-#include <algorithm>
-#include <exception>
-#include <list>
-#include <string>
+#include <memory>
 
-#include "absl/strings/match.h"
-#include "guards/inventory.h"
+#include "guards/status_macros.h"
+#include "python/binding/allocator.h"
+#include "python/binding/module.h"
 
 namespace keel::python {
 namespace {
 
-PyObject* out_of_range_error = nullptr;
+using namespace nb::literals;  // NOLINT(google-build-using-namespace)
 
 BorrowThreads OpenMpThreads(uintptr_t address) {
   if (address == 0) return nullptr;
@@ -26,6 +21,13 @@ BorrowThreads OpenMpThreads(uintptr_t address) {
         parallel([](void* data) { (*static_cast<absl::FunctionRef<void()>*>(data))(); }, &work,
                  threads, 0);
       };
+}
+
+// Runs Python's signal handlers, of which Ctrl-C's raises.
+bool Interrupted() {
+  return !CallPython(absl::StatusCode::kCancelled, [] {
+            if (PyErr_CheckSignals() != 0) throw nb::python_error();
+          }).ok();
 }
 
 // A fresh output faults in a page at a time, which takes longer than the kernel that fills it.
@@ -39,89 +41,42 @@ void AdviseHugePages(uintptr_t address, uintptr_t bytes) {
 
 }  // namespace
 
-// A call into Python takes longer than a launch, and an operation may ask for dozens of small
-// pieces. So those share a block, which goes back when its last piece does.
-class PythonAllocator final : public Allocator {
- public:
-  explicit PythonAllocator(nb::object allocate) : allocate_(std::move(allocate)) {}
-
-  absl::StatusOr<void*> Allocate(size_t bytes, Stream /*stream*/) override {
-    constexpr size_t kAlignment = 256, kSharedBlock = 1 << 20;
-    bytes = (std::max<size_t>(bytes, 1) + kAlignment - 1) / kAlignment * kAlignment;
-    auto block =
-        std::ranges::find_if(blocks_, [&](const Block& b) { return b.used + bytes <= b.size; });
-    if (block == blocks_.end()) {
-      const nb::gil_scoped_acquire gil;
-      try {
-        const size_t size = std::max(bytes, kSharedBlock);
-        const nb::object owner = allocate_(size);
-        block = blocks_.insert(block, {owner, nb::cast<uintptr_t>(owner[1]), size});
-      } catch (const std::exception&) {
-        error = std::current_exception();
-        return absl::ResourceExhaustedError("the allocator failed");
-      }
-    }
-    ++block->pieces;
-    return reinterpret_cast<void*>(block->address +
-                                   std::exchange(block->used, block->used + bytes));
-  }
-
-  void Deallocate(void* pointer, size_t /*bytes*/, Stream /*stream*/) override {
-    const auto block = std::ranges::find_if(blocks_, [&](const Block& b) {
-      return reinterpret_cast<uintptr_t>(pointer) - b.address < b.size;
-    });
-    if (--block->pieces > 0) return;
-    const nb::gil_scoped_acquire gil;
-    blocks_.erase(block);
-  }
-
-  std::exception_ptr error;  // The allocator's own, such as torch.OutOfMemoryError.
-
- private:
-  struct Block {
-    nb::object owner;
-    uintptr_t address;
-    size_t size, used = 0;
-    int pieces = 0;
-  };
-
-  nb::object allocate_;
-  std::list<Block> blocks_;
-};
-
-void Raise(const absl::Status& status) {
-  PyObject* type = PyExc_RuntimeError;
-  if (absl::IsOutOfRange(status)) type = out_of_range_error;
-  if (absl::IsResourceExhausted(status)) type = PyExc_MemoryError;
-  if (absl::IsInvalidArgument(status))
-    type = absl::StrContains(status.message(), " has dtype ") ? PyExc_TypeError : PyExc_ValueError;
-  PyErr_SetString(type, std::string(status.message()).c_str());
-  throw nb::python_error();
-}
-
 SharedContext::SharedContext(int ordinal, uintptr_t stream, int threads, uintptr_t gomp_parallel,
                              const nb::object& allocate)
-    : allocator_(allocate.is_none() ? nullptr : std::make_shared<PythonAllocator>(allocate)),
-      context_(ValueOrRaise(Context::Create(
-          ordinal < 0 ? Device::Cpu() : Device::Cuda(ordinal),
-          {reinterpret_cast<Stream>(stream), allocator_, threads, OpenMpThreads(gomp_parallel)}))) {
+    : device_(ordinal < 0 ? Device::Cpu() : Device::Cuda(ordinal)),
+      options_{reinterpret_cast<Stream>(stream), nullptr, threads, OpenMpThreads(gomp_parallel),
+               Interrupted},
+      allocate_(allocate),
+      context_(Twin()) {}
+
+Context SharedContext::Twin() const {
+  ContextOptions options = options_;
+  if (!allocate_.is_none()) options.allocator = std::make_shared<PythonAllocator>(allocate_);
+  return ValueOrRaise(Context::Create(device_, options));
 }
 
-void SharedContext::Run(absl::FunctionRef<absl::Status(Context&)> body, bool muted) {
+void SharedContext::Run(Body body, bool late) {
   absl::Status status;
-  std::exception_ptr error;
-  {
+  std::vector<Report> reports;
+  const auto run = [&](Context& context) {
+    status = body(context);
+    if (absl::IsCancelled(status)) context.Synchronize().IgnoreError();  // Its faults go with it.
+    if (!absl::IsOutOfRange(status)) return;
+    for (const Fault& fault : context.last_faults())
+      reports.push_back({fault.Fields(), fault.Message()});
+  };
+  if (user_ == std::this_thread::get_id()) {
+    // A signal handler has called Keel in the middle of a call.
+    Context nested = Twin();
+    run(nested);
+  } else {
     const nb::gil_scoped_release release;
     const std::lock_guard lock(mutex_);
-    FaultPolicy policy = context_.SetFaultPolicy({});
-    policy.muted = muted;
-    context_.SetFaultPolicy(policy);
-    status = body(context_);
-    if (status.ok() && !context_.device().is_cuda()) status = context_.Synchronize();
-    if (allocator_ != nullptr) error = std::exchange(allocator_->error, nullptr);
+    user_ = std::this_thread::get_id();
+    run(context_);
+    user_ = std::thread::id();
   }
-  if (error) std::rethrow_exception(error);
-  if (!status.ok()) Raise(status);
+  reports.empty() ? Raise(status) : Deliver(reports, status.message(), late);
 }
 
 bool SharedContext::MayHaveFault() {
@@ -131,39 +86,31 @@ bool SharedContext::MayHaveFault() {
   return context_.may_have_fault();
 }
 
-void BindContext(nb::module_& module) {
-  out_of_range_error = PyErr_NewExceptionWithDoc(
-      "keel.OutOfRangeError", "A label or index is out of range.", PyExc_IndexError, nullptr);
-  module.attr("OutOfRangeError") = nb::handle(out_of_range_error);
-  nb::class_<SharedContext>(module, "Context")
-      .def(nb::init<int, uintptr_t, int, uintptr_t, const nb::object&>(), nb::arg(), nb::arg(),
-           nb::arg(), nb::arg(), nb::arg().none())
-      .def("may_have_fault", &SharedContext::MayHaveFault)
-      .def("place",
-           [](SharedContext& self, int rank, int64_t first_row) {
-             self.Run([&](Context& context) {
-               context.SetFaultPolicy({.rank = rank, .first_row = first_row});
-               return absl::OkStatus();
-             });
-           })
-      .def("synchronize", [](SharedContext& self) {
-        self.Run([](Context& context) { return context.Synchronize(); });
-      });
-  module.def("advise_huge_pages", AdviseHugePages);
-  module.def("gpus", [] {
-    nb::list all;
-    for (const GpuInfo& gpu : ListGpus().value_or(std::vector<GpuInfo>())) {
-      all.append(nb::make_tuple(gpu.ordinal, gpu.smi_index, gpu.pci_id, gpu.uuid, gpu.name,
-                                gpu.memory_bytes, gpu.compute_capability, gpu.peers));
-    }
-    return all;
+void Call::Run(Body body) const {
+  context->Run([&](Context& c) {
+    c.SetFaultPolicy(policy);
+    KEEL_RETURN_IF_ERROR(body(c));
+    return wait ? c.Synchronize() : absl::OkStatus();
   });
 }
 
-}  // namespace keel::python
-
-NB_MODULE(_core, module) {
-  nanobind::set_leak_warnings(false);  // Contexts for GPUs live as long as the process.
-  keel::python::BindContext(module);
-  keel::python::BindOperations(module);
+void BindContexts(nb::module_& module) {
+  nb::class_<SharedContext>(module, "Context")
+      .def(nb::init<int, uintptr_t, int, uintptr_t, const nb::object&>(), "ordinal"_a = -1,
+           "stream"_a = 0, "threads"_a = 0, "gomp_parallel"_a = 0, "allocate"_a = nb::none())
+      .def("may_have_fault", &SharedContext::MayHaveFault)
+      .def("poll", [](SharedContext& self) { self.Run(&Context::Poll, true); })
+      .def("synchronize_device",
+           [](SharedContext& self) { self.Run(&Context::SynchronizeDevice, true); });
+  nb::class_<Call>(module, "Call")
+      .def(
+          "__init__",
+          [](Call* self, SharedContext& context, bool wait, bool muted, bool skip, int64_t tag) {
+            new (self) Call{&context, {.muted = muted, .skip = skip, .tag = tag}, wait};
+          },
+          "context"_a, "wait"_a = false, "muted"_a = false, "skip"_a = false, "tag"_a = 0,
+          nb::keep_alive<1, 2>());
+  module.def("advise_huge_pages", AdviseHugePages, "address"_a, "size"_a);
 }
+
+}  // namespace keel::python

@@ -1,73 +1,57 @@
-// The bridge between Python and a Context: tensors arrive as DLPack capsules, and statuses leave as
-// exceptions. Nothing here depends on PyTorch's C++ interface, so one build serves its many
-// versions.
+// The bridge between Python and a Context.
 
 #ifndef KEEL_PYTHON_BINDING_CONTEXT_H_
 #define KEEL_PYTHON_BINDING_CONTEXT_H_
 
-#include <nanobind/nanobind.h>
-
-#include <memory>
+#include <atomic>
 #include <mutex>
+#include <thread>
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "guards/context.h"
-#include "guards/dlpack.h"
+#include "python/binding/errors.h"
+#include "python/binding/tensor.h"
 
 namespace keel::python {
 
-namespace nb = nanobind;
-
-[[noreturn]] void Raise(const absl::Status& status);
-
-template <typename T>
-T ValueOrRaise(absl::StatusOr<T> value) {
-  if (!value.ok()) Raise(value.status());
-  return *std::move(value);
-}
-
-class PythonAllocator;
+using Body = absl::FunctionRef<absl::Status(Context&)>;
 
 // A context that any Python thread may use.
 class SharedContext {
  public:
-  // `ordinal` is -1 for the CPU. `allocate(bytes)` returns (owner, address), or is None.
-  // `gomp_parallel` is the address of that OpenMP function, or 0.
+  // `ordinal` is -1 for the CPU. `allocate(bytes)` returns a tensor, or is None. `gomp_parallel` is
+  // the address of that OpenMP function, or 0.
   SharedContext(int ordinal, uintptr_t stream, int threads, uintptr_t gomp_parallel,
                 const nb::object& allocate);
 
-  // Runs `body` without the GIL, and raises its error. With `muted` it reports no faults.
-  void Run(absl::FunctionRef<absl::Status(Context&)> body, bool muted = false);
+  // Runs `body` without the GIL, and raises its error or delivers its faults. They are `late` if
+  // they come from earlier calls.
+  void Run(Body body, bool late = false);
 
   bool MayHaveFault();
 
+  // Another on the same device, stream and threads.
+  Context Twin() const;
+
  private:
-  std::shared_ptr<PythonAllocator> allocator_;
+  Device device_;
+  ContextOptions options_;
+  nb::object allocate_;
   Context context_;
   std::mutex mutex_;
+  std::atomic<std::thread::id> user_;
 };
 
-void BindContext(nb::module_& module);
-void BindOperations(nb::module_& module);
+// The first argument of every operation: where it runs, and what becomes of its faults.
+struct Call {
+  void Run(Body body) const;
+
+  SharedContext* context;
+  FaultPolicy policy;
+  bool wait;  // For the faults of this call.
+};
 
 }  // namespace keel::python
-
-// A capsule, which the caller keeps alive, or None for an absent tensor.
-template <>
-struct nanobind::detail::type_caster<keel::TensorView> {
-  NB_TYPE_CASTER(keel::TensorView, const_name("object"))
-
-  bool from_python(handle source, uint8_t /*flags*/, cleanup_list* /*cleanup*/) noexcept {
-    static const keel::TensorView kAbsent;
-    value = kAbsent;  // One caster serves all the elements of a list.
-    if (source.is_none()) return true;
-    if (PyCapsule_IsValid(source.ptr(), "dltensor") == 0) return false;
-    const auto view = keel::FromDLPack(
-        static_cast<DLManagedTensor*>(PyCapsule_GetPointer(source.ptr(), "dltensor"))->dl_tensor);
-    if (view.ok()) value = *view;
-    return view.ok();
-  }
-};
 
 #endif  // KEEL_PYTHON_BINDING_CONTEXT_H_

@@ -1,30 +1,25 @@
-"""Finds the Keel context for a tensor's device and PyTorch's current stream, and calls into it."""
+"""Finds the Keel context for a tensor's device and PyTorch's current stream, and begins a call."""
 
+import atexit
 import ctypes
-import operator
 import os
+import sys
 import threading
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
 from functools import partial
-from typing import Any, cast
 
 import torch
 from torch import Tensor
-from torch.utils.dlpack import to_dlpack
 
-from keel import _core
-from keel._core import OutOfRangeError as OutOfRangeError
+from keel import _core, _errors
 
-_DTYPES = {
-    *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
-    *(torch.uint8, torch.int32, torch.int64),
-}
 
-# By ordinal, then stream. Never dropped: a captured graph may write to one at any time.
-_gpu_contexts: dict[int, dict[int, _core.Context]] = {}
-# Each thread has its own CPU context, so threads run in parallel and get their own errors.
-_thread = threading.local()
+class Guard:
+    """What `checked()` has set. It holds in every thread."""
+
+    on_bad: str | None = None
+    # Looks around at the start of a call, for what may explain its faults.
+    observe: Callable[[Tensor], _errors.Explainer]
 
 
 def _find_openmp() -> int:
@@ -36,38 +31,65 @@ def _find_openmp() -> int:
     return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 
+class _Cpu(threading.local):
+    """Each thread has its own CPU context, so threads run in parallel and get their own errors."""
+
+    threads = 0
+
+    def start(self, threads: int) -> None:
+        self.context = _core.Context(threads=threads, gomp_parallel=_gomp_parallel)
+        self.usual = _core.Call(self.context, wait=True)
+        self.muted = _core.Call(self.context, muted=True, skip=True)
+        self.threads = threads
+
+
 _gomp_parallel = _find_openmp()
+_cpu = _Cpu()
+# By ordinal, then stream.
+_gpu_contexts: dict[int, dict[int, _core.Context]] = {}
 
 
 def _after_fork() -> None:
     global _gomp_parallel
     _gomp_parallel = 0  # GNU OpenMP hangs in a forked child. Keel's own threads do not.
-    _thread.threads = None
+    _cpu.threads = 0
+    _gpu_contexts.clear()
 
 
 os.register_at_fork(after_in_child=_after_fork)
 
 
-def _allocate(device: torch.device, size: int) -> tuple[object, int]:
-    block = torch.empty(size, dtype=torch.uint8, device=device)
-    return block, block.data_ptr()
+def immortal(owner: object) -> None:
+    """A graph may write to a GPU's context at any time, and at exit its stream may be gone."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(owner))
+
+
+def _allocate(device: torch.device, size: int) -> Tensor:
+    with torch._C._DisableTorchDispatch():  # Workspace is nothing for a mode to see or keep.
+        return torch.empty(size, dtype=torch.uint8, device=device)
 
 
 def context(device: torch.device) -> _core.Context:
     if device.type == "cpu":
-        threads = torch.get_num_threads()
-        if getattr(_thread, "threads", None) != threads:
-            _thread.context = _core.Context(-1, 0, threads, _gomp_parallel, None)
-            _thread.threads = threads
-        return _thread.context
+        if _cpu.threads != torch.get_num_threads():
+            _cpu.start(torch.get_num_threads())
+        return _cpu.context
     if device.type != "cuda":
         raise ValueError(f"a tensor is on {device}; expected cpu or cuda.")
     streams = _gpu_contexts.setdefault(device.index, {})
     stream = torch._C._cuda_getCurrentRawStream(device.index)
     if stream not in streams:
-        created = _core.Context(device.index, stream, 0, 0, partial(_allocate, device))
+        created = _core.Context(device.index, stream, allocate=partial(_allocate, device))
+        immortal(created)
         streams.setdefault(stream, created)
     return streams[stream]
+
+
+def capturing(device: torch.device) -> bool:
+    if device.type != "cuda":
+        return False
+    with torch.cuda.device(device):
+        return torch.cuda.is_current_stream_capturing()
 
 
 def _suspects(ordinal: int) -> list[_core.Context]:
@@ -76,84 +98,40 @@ def _suspects(ordinal: int) -> list[_core.Context]:
     ]
 
 
-def view(tensor: Tensor | None) -> object:
-    if tensor is None:
-        return None
-    if tensor.dtype not in _DTYPES:
-        raise TypeError(
-            f"a tensor of shape {list(tensor.shape)} has dtype {tensor.dtype}; expected float16, "
-            "bfloat16, float32 or float64, or for labels and indices int64, int32 or uint8."
-        )
-    return to_dlpack(tensor)
+def begin(
+    tensor: Tensor, on_bad: str | None = None, explainer: _errors.Explainer | None = None
+) -> _core.Call:
+    """For an operation on that tensor's device. It first reports the faults of earlier calls.
 
-
-def run(
-    function: Callable[..., None],
-    tensors: Sequence[Tensor | None],
-    *options: object,
-    muted: bool = False,
-) -> None:
-    """Calls an operation on its first tensor's device.
-
-    A backward pass is `muted`, because its forward pass has reported any bad values.
+    `on_bad` and `explainer` are by default those of `checked()`, if any.
     """
-    assert tensors[0] is not None
-    device = tensors[0].device
-    if device.type == "cuda" and not muted and _suspects(device.index):
-        with torch.cuda.device(device):
-            if not torch.cuda.is_current_stream_capturing():
-                check(device)
-    function(context(device), muted, [view(tensor) for tensor in tensors], *options)
+    on_bad = on_bad or Guard.on_bad
+    if on_bad is None and tensor.is_cpu and _cpu.threads == torch.get_num_threads():
+        return _cpu.usual
+    device = tensor.device
+    here = context(device)
+    if tensor.is_cuda and on_bad == "skip":
+        here.poll()
+    elif tensor.is_cuda and _suspects(device.index) and not capturing(device):
+        check(device)
+    if explainer is None and Guard.on_bad is not None:
+        explainer = Guard.observe(tensor)
+    wait = tensor.is_cpu or (on_bad == "raise" and not capturing(device))
+    return _core.Call(here, wait, False, on_bad == "skip", _errors.new_tag(explainer))
+
+
+def begin_muted(tensor: Tensor) -> _core.Call:
+    """For a backward pass, whose forward pass has reported any bad values."""
+    if tensor.is_cpu and _cpu.threads == torch.get_num_threads():
+        return _cpu.muted
+    return _core.Call(context(tensor.device), muted=True, skip=True)
 
 
 def fresh(tensor: Tensor) -> Tensor:
     """Readies a newly allocated output for being written."""
-    if tensor.is_cpu and tensor.nbytes >= 4 << 20:
+    if tensor.nbytes >= 4 << 20 and tensor.is_cpu:
         _core.advise_huge_pages(tensor.data_ptr(), tensor.nbytes)
     return tensor
-
-
-def accumulator(dtype: torch.dtype) -> torch.dtype:
-    return dtype if dtype == torch.float64 else torch.float32
-
-
-def autocasts(tensor: Tensor) -> bool:
-    if tensor.is_cuda:
-        return torch.is_autocast_enabled("cuda")
-    return tensor.is_cpu and torch.is_autocast_enabled("cpu")
-
-
-def loss_dtype(tensor: Tensor) -> torch.dtype:
-    """Under autocast a loss is float32, as PyTorch's are, but its input needs no copy."""
-    return accumulator(tensor.dtype) if autocasts(tensor) else tensor.dtype
-
-
-def choice(name: str, value: str, choices: tuple[str, ...]) -> int:
-    if value not in choices:
-        raise ValueError(f"{name} is {value!r}; expected one of {choices}.")
-    return choices.index(value)
-
-
-def require_tensors(**arguments: object) -> None:
-    for name, value in arguments.items():
-        if not isinstance(value, Tensor):
-            raise TypeError(f"{name} is a {type(value).__name__}; expected a tensor.")
-
-
-def integer(name: str, value: Any) -> int:
-    if isinstance(value, int | torch.SymInt):
-        return cast(int, value)
-    if not hasattr(value, "__index__"):
-        raise TypeError(f"{name} is {value!r}; expected an integer.")
-    return operator.index(value)
-
-
-def number(name: str, value: Any) -> float:
-    if isinstance(value, float | torch.SymFloat):
-        return cast(float, value)
-    if not isinstance(value, int) and not hasattr(value, "__float__"):
-        raise TypeError(f"{name} is {value!r}; expected a number.")
-    return float(value)
 
 
 def check(device: torch.device | str | int | None = None) -> None:
@@ -170,23 +148,25 @@ def check(device: torch.device | str | int | None = None) -> None:
     for ordinal in ordinals:
         torch.cuda.synchronize(ordinal)  # A graph may have been replayed on any stream.
         for used in _suspects(ordinal):
-            used.synchronize()
+            used.synchronize_device()
 
 
-@dataclass(frozen=True)
-class GpuInfo:
-    """A visible GPU. `ordinal` is CUDA's number for it, and `smi_index` is nvidia-smi's."""
+def faults() -> list[_errors.OutOfRangeError]:
+    """Waits for the GPUs, and returns and clears the errors that `checked("skip")` collected.
 
-    ordinal: int
-    smi_index: int | None
-    pci_id: str
-    uuid: str
-    name: str
-    memory_bytes: int
-    compute_capability: int
-    peers: list[int]
+    There is one for each call that met bad values, up to 1000.
+    """
+    check()
+    return _errors.take_collected()
 
 
-def devices() -> list[GpuInfo]:
-    """The visible GPUs; empty on a machine without any, or without a driver."""
-    return [GpuInfo(*fields) for fields in _core.gpus()]
+@atexit.register
+def _report_unread() -> None:
+    for streams in tuple(_gpu_contexts.values()):
+        for used in tuple(streams.values()):
+            try:
+                used.synchronize_device()
+            except _errors.OutOfRangeError as error:
+                print(f"keel: a fault that nobody read: {error}", file=sys.stderr)
+            except RuntimeError:
+                break  # That GPU was lost, which PyTorch has reported.

@@ -6,26 +6,33 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from keel import _core
-from keel._context import autocasts, fresh, integer, number, require_tensors, run
+from keel import _core, _onnx
+from keel._arguments import (
+    accumulator,
+    autocasts,
+    integer,
+    learnt,
+    number,
+    require_dense,
+    require_tensors,
+    scalar,
+)
+from keel._context import begin, begin_muted, fresh
 from keel._operator import define, new_gradients, only
 
 IntOrPair = int | Sequence[int]
 
 
-def _call(tensors: Sequence[Tensor | None], settings: list[int], scale: float) -> None:
+def _kernel(settings: list[int], scale: float) -> _core.Correlation | _core.StereoCorrelation:
     """`settings` is max_disparity and groups, or the sampler's six pairs."""
-    backward = any(grad is not None for grad in tensors[3:])
     if len(settings) == 2:
-        run(_core.stereo, tensors, *settings, muted=backward)
-    else:
-        run(_core.correlation, tensors, settings, scale, muted=backward)
+        return _core.StereoCorrelation(*settings)
+    kernel, patch, stride, padding, dilation, step = zip(settings[::2], settings[1::2], strict=True)
+    return _core.Correlation(kernel, patch, stride, padding, dilation, step, scale)
 
 
 def _new_volume(input1: Tensor, input2: Tensor, settings: list[int], scale: float) -> Tensor:
     """Settings that make no sense give an empty volume here, and their error in the kernel."""
-    if input1.dim() != 4:
-        raise ValueError(f"input1 has shape {list(input1.shape)}; expected [B, C, H, W].")
     if len(settings) == 2:
         shape = [settings[1], settings[0], *input1.shape[2:]]
     else:
@@ -38,8 +45,9 @@ def _new_volume(input1: Tensor, input2: Tensor, settings: list[int], scale: floa
 
 
 def _volume(input1: Tensor, input2: Tensor, settings: list[int], scale: float) -> Tensor:
-    volume = fresh(_new_volume(input1, input2, settings, scale))
-    _call((input1, input2, volume, None, None), settings, scale)
+    kernel = _kernel(settings, scale)
+    volume = fresh(input1.new_empty(kernel.shape(input1.shape)))
+    kernel.forward(begin(input1), input1, input2, volume)
     return volume
 
 
@@ -47,7 +55,7 @@ def _gradients(
     input1: Tensor, input2: Tensor, upstream: Tensor, needed: list[bool], *options: Any
 ) -> tuple[Tensor, ...]:
     grads = tuple(map(fresh, new_gradients(needed, input1, input2)))
-    _call((input1, input2, upstream, *only(needed, grads)), *options)
+    _kernel(*options).backward(begin_muted(input1), input1, input2, upstream, *only(needed, grads))
     return grads
 
 
@@ -56,10 +64,32 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.options = inputs[2:]
 
 
-def _backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+def _backward(ctx: Any, upstream: Tensor) -> list[Tensor | None]:
     needed = list(ctx.needs_input_grad[:2])
     grads = _gradients_op(*ctx.saved_tensors, upstream, needed, *ctx.options)
-    return *only(needed, grads), None, None
+    return only(needed, grads)
+
+
+def _save_gradients(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
+    ctx.save_for_backward(*inputs[:3])
+    ctx.needed, ctx.options = inputs[3], inputs[4:]
+
+
+def _second(ctx: Any, *directions: Tensor | None) -> list[Tensor | None]:
+    """The volume is linear in each input, so a direction simply takes its input's place."""
+    input1, input2, upstream = ctx.saved_tensors
+    grads: list[Tensor | None] = [None, None, None]
+    for side, direction in enumerate(only(ctx.needed, directions)):
+        if direction is None:
+            continue
+        pair, other = (input1, direction) if side else (direction, input2), 1 - side
+        if ctx.needs_input_grad[other]:
+            needed = [other == 0, other == 1]
+            grads[other] = _gradients_op(*pair, upstream, needed, *ctx.options)[other]
+        if ctx.needs_input_grad[2]:
+            volume = _forward(*pair, *ctx.options)
+            grads[2] = volume if grads[2] is None else grads[2] + volume
+    return grads
 
 
 _INPUTS, _OPTIONS = "Tensor input1, Tensor input2", "SymInt[] settings, float scale"
@@ -71,6 +101,9 @@ _gradients_op = define(
     f"({_INPUTS}, Tensor upstream, bool[] needed, {_OPTIONS}) -> (Tensor, Tensor)",
     _gradients,
     lambda input1, input2, upstream, needed, *_: new_gradients(needed, input1, input2),
+    _save_gradients,
+    _second,
+    differentiable=2,
 )
 
 
@@ -81,9 +114,29 @@ def _autocast(tensor: Tensor) -> Tensor:
     return tensor
 
 
+def _images(**named: Tensor) -> tuple[Tensor, Tensor]:
+    """Two that can be correlated. Errors use the caller's names for them."""
+    require_tensors(**named)
+    (name, a), (other, b) = ((name, _autocast(x)) for name, x in named.items())
+    require_dense(name, a)
+    require_dense(other, b)
+    if not a.is_floating_point():
+        dtype = str(a.dtype).removeprefix("torch.")
+        raise TypeError(f"{name} has dtype {dtype}; expected a floating-point type.")
+    if a.dim() != 4:
+        raise ValueError(f"{name} has shape {list(a.shape)}; expected [B, C, H, W].")
+    if b.dtype != a.dtype:
+        raise TypeError(f"{other} has dtype {b.dtype}; expected {a.dtype}, as {name} has.")
+    if b.shape != a.shape:
+        raise ValueError(
+            f"{other} has shape {list(b.shape)}; expected {list(a.shape)}, as {name} has."
+        )
+    if b.device != a.device:
+        raise ValueError(f"{other} is on {b.device}; expected {a.device}, where {name} is.")
+    return a, b
+
+
 def _pair(name: str, value: IntOrPair) -> list[int]:
-    if type(value) is int:
-        return [value, value]
     pair = value if isinstance(value, Sequence) else (value, value)
     if len(pair) != 2:
         raise TypeError(f"{name} is {value!r}; expected an integer, or (height, width).")
@@ -100,14 +153,15 @@ def spatial_correlation_sample(
     dilation: IntOrPair = 1,
     dilation_patch: IntOrPair = 1,
     *,
-    scale: float = 1.0,
+    scale: float | Tensor = 1.0,
 ) -> Tensor:
     """The function of that name in `spatial_correlation_sampler`.
 
     Inputs are [B, C, H, W], and the result is [B, patch height, patch width, oH, oW]. `scale` is
-    applied before rounding, so 1 / C keeps a float16 volume from overflowing.
+    applied before rounding, so 1 / C keeps a float16 volume from overflowing. It may be a
+    tensor that is learnt.
     """
-    require_tensors(input1=input1, input2=input2)
+    input1, input2 = _images(input1=input1, input2=input2)
     settings = [
         *_pair("kernel_size", kernel_size),
         *_pair("patch_size", patch_size),
@@ -116,7 +170,12 @@ def spatial_correlation_sample(
         *_pair("dilation", dilation),
         *_pair("dilation_patch", dilation_patch),
     ]
-    return _forward(_autocast(input1), _autocast(input2), settings, number("scale", scale))
+    forward = _onnx.correlation if _onnx.exporting() else _forward
+    if isinstance(scale, Tensor) and learnt(scale):
+        wide = accumulator(input1.dtype)
+        volume = forward(input1.to(wide), input2.to(wide), settings, 1.0)
+        return (volume * scalar("scale", scale)).to(input1.dtype)
+    return forward(input1, input2, settings, number("scale", scale))
 
 
 def stereo_correlation(left: Tensor, right: Tensor, max_disparity: int, groups: int = 1) -> Tensor:
@@ -124,6 +183,8 @@ def stereo_correlation(left: Tensor, right: Tensor, max_disparity: int, groups: 
 
     Each value is the mean over a group's channels of left[x] * right[x - d], and 0 where x < d.
     """
-    require_tensors(left=left, right=right)
+    left, right = _images(left=left, right=right)
     settings = [integer("max_disparity", max_disparity), integer("groups", groups)]
-    return _forward(_autocast(left), _autocast(right), settings, 1.0)
+    if _onnx.exporting():
+        return _onnx.stereo_correlation(left, right, *settings)
+    return _forward(left, right, settings, 1.0)

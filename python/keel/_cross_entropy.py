@@ -1,98 +1,38 @@
 """Cross-entropy and NLL."""
 
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+import warnings
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
+from torch.nn import _reduction
 
-from keel import _core
-from keel._context import (
-    OutOfRangeError,
-    accumulator,
-    choice,
-    context,
-    fresh,
-    integer,
-    loss_dtype,
-    number,
-    require_tensors,
-    run,
-    view,
-)
-from keel._operator import define
-
-SOFTMAX, NLL, SUMMARIZE, FROM_SUMMARIES = range(4)
-MEAN, SUM, NONE = range(3)
+from keel import _arguments, _core, _in_place, _options
+from keel._arguments import accumulator, loss_dtype, require_tensors
+from keel._context import begin, begin_muted, fresh
+from keel._operator import define, plain, unwatched
+from keel._options import Softmax
+from keel._softmax_derivatives import Rows
 
 
-class Options(NamedTuple):
-    kind: int
-    reduction: int
-    ignore_index: int
-    label_smoothing: float = 0.0
-    softcap: float = 0.0
-    z_loss: float = 0.0
-
-
-def make_options(
-    reduction: str, ignore_index: int, smoothing: float, softcap: float | None, z_loss: float
-) -> Options:
-    cap = 0.0 if softcap is None else number("softcap", softcap)
-    if softcap is not None and not cap > 0:
-        raise ValueError(f"softcap is {softcap}; expected a positive number, or None.")
-    return Options(
-        SOFTMAX,
-        choice("reduction", reduction, ("mean", "sum", "none")),
-        integer("ignore_index", ignore_index),
-        number("label_smoothing", smoothing),
-        cap,
-        number("z_loss", z_loss),
-    )
-
-
-def check_inputs(input: Tensor, target: Tensor, weight: Tensor | None) -> Tensor:
-    """Returns the logits, promoted if soft targets are wider."""
-    require_tensors(input=input, target=target)
-    if weight is not None:
-        require_tensors(weight=weight)
-        if weight.requires_grad and torch.is_grad_enabled():
-            raise ValueError("weight requires grad, but the loss is not differentiable by it.")
-    soft = input.is_floating_point() and target.is_floating_point()
-    return input.to(torch.promote_types(input.dtype, target.dtype)) if soft else input
-
-
-def call(
-    options: Options,
-    input: Tensor,
-    target: Tensor,
-    weight: Tensor | None,
-    *,
-    upstream: Tensor | None = None,
-    divisor: Tensor | None = None,
-    loss: Tensor | None = None,
-    grad: Tensor | None = None,
-    lse: Tensor | None = None,
-    denominator: Tensor | None = None,
-    summaries: Tensor | None = None,
-    shard: tuple[int, int] = (0, 0),
-    muted: bool = False,
-) -> None:
-    soft = target.is_floating_point() and target.shape == input.shape and options.kind != NLL
-    targets = (None, target.to(input.dtype)) if soft else (target, None)
-    tensors = (input, *targets, weight, upstream, divisor, loss, grad, lse, denominator, summaries)
-    run(_core.cross_entropy, tensors, *options, *shard, muted=muted)
+def targets(input: Tensor, target: Tensor, nll: bool = False) -> tuple[Tensor | None, ...]:
+    """As labels, or as soft targets."""
+    if target.dtype.is_floating_point and target.shape == input.shape and not nll:
+        return None, target.to(input.dtype)
+    return target, None
 
 
 def row_shape(input: Tensor) -> tuple[int, ...]:
     return (input.shape[0], *input.shape[2:]) if input.dim() > 1 else ()
 
 
-def new_loss(input: Tensor, reduction: int, dtype: torch.dtype) -> Tensor:
-    return input.new_empty(row_shape(input) if reduction == NONE else (), dtype=dtype)
+def new_loss(input: Tensor, reduction: str, dtype: torch.dtype) -> Tensor:
+    shape = row_shape(input) if reduction == "none" else ()
+    return input.new_empty(shape) if dtype is input.dtype else input.new_empty(shape, dtype=dtype)
 
 
-def new_gradient(input: Tensor) -> Tensor:
+def new_gradient(input: Tensor, *_: object) -> Tensor:
     """Logits cut from a padded vocabulary keep their pitch, and so each row its alignment."""
     rows = input.is_cuda and input.dim() == 2 and input.stride(1) == 1
     if rows and 0 < input.stride(0) - input.shape[1] <= input.shape[1] // 8:
@@ -100,114 +40,323 @@ def new_gradient(input: Tensor) -> Tensor:
     return torch.empty_like(input)
 
 
-def _new_outputs(
+_INPUTS = "Tensor input, Tensor target, Tensor? weight"
+_LOSS = f"({_INPUTS}, ScalarType dtype, bool nll, bool in_place, {_options.SOFTMAX_SCHEMA})"
+
+
+def _gradient(
+    input: Tensor, target: Tensor, weight: Tensor | None, upstream: Tensor, nll: bool, *options: Any
+) -> Tensor:
+    return _write_gradient(
+        fresh(new_gradient(input)), input, target, weight, upstream, nll, options
+    )
+
+
+def _write_gradient(
+    grad: Tensor,
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    upstream: Tensor,
+    nll: bool,
+    options: Any,
+) -> Tensor:
+    labels, soft = targets(input, target, nll)
+    call = begin_muted(input)
+    _core.cross_entropy_gradient(call, options, nll, input, labels, soft, weight, grad, upstream)
+    return grad
+
+
+def _save_gradient(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs[:4])
+    ctx.nll, ctx.options = inputs[4], inputs[5:]
+
+
+def _second(ctx: Any, direction: Tensor) -> tuple[Tensor | None, ...]:
+    input, target, weight, upstream = ctx.saved_tensors
+    rows = Rows(input, target, weight, Softmax(*ctx.options))
+    by_input, by_target, by_upstream = rows.second(upstream, direction, ctx.nll)
+    return by_input, by_target if ctx.needs_input_grad[1] else None, None, by_upstream
+
+
+_gradient_op = define(
+    "cross_entropy_backward",
+    f"({_INPUTS}, Tensor upstream, bool nll, {_options.SOFTMAX_SCHEMA}) -> Tensor",
+    _gradient,
+    new_gradient,
+    _save_gradient,
+    _second,
+)
+
+
+def _new_loss(*arguments: Any) -> Tensor:
+    input, _, _, dtype, _, _, reduction, *_ = arguments
+    return new_loss(input, reduction, dtype)
+
+
+def _loss(
     input: Tensor,
     target: Tensor,
     weight: Tensor | None,
     dtype: torch.dtype,
-    with_lse: bool,
+    nll: bool,
     in_place: bool,
-    kind: int,
-    reduction: int,
-    *options: object,
-) -> tuple[Tensor, Tensor]:
-    lse = input.new_empty(row_shape(input) if with_lse else 0, dtype=accumulator(input.dtype))
-    return new_loss(input, reduction, dtype), lse
-
-
-def _forward(*arguments: Any) -> tuple[Tensor, Tensor]:
-    input, target, weight, _, with_lse, _, *options = arguments
-    loss, lse = _new_outputs(*arguments)
-    call(Options(*options), input, target, weight, loss=loss, lse=lse if with_lse else None)
-    return loss, lse
-
-
-def _gradient(
-    input: Tensor, target: Tensor, weight: Tensor | None, upstream: Tensor, *options: Any
+    *options: Any,
+    lse: Tensor | None = None,
 ) -> Tensor:
-    grad = fresh(new_gradient(input))
-    call(Options(*options), input, target, weight, upstream=upstream, grad=grad, muted=True)
-    return grad
+    loss = new_loss(input, options[0], dtype)
+    labels, soft = targets(input, target, nll)
+    _core.cross_entropy(begin(input), options, nll, input, labels, soft, weight, loss, lse)
+    return loss
 
 
-_INPUTS = "Tensor input, Tensor target, Tensor? weight"
-_OPTIONS = "int kind, int reduction, int ignore_index, float smoothing, float softcap, float z_loss"
-_gradient_op = define(
-    "cross_entropy_backward",
-    f"({_INPUTS}, Tensor upstream, {_OPTIONS}) -> Tensor",
-    _gradient,
-    lambda input, *_: new_gradient(input),
-)
-
-
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+def _save(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
     ctx.save_for_backward(*inputs[:3])
-    ctx.in_place, ctx.options = inputs[5], Options(*inputs[6:])
-    ctx.mark_non_differentiable(output[1])
-
-
-def _soft_target_gradient(
-    input: Tensor, weight: Tensor | None, upstream: Tensor, options: Options
-) -> Tensor:
-    axis = min(input.dim() - 1, 1)
-    x = input.to(accumulator(input.dtype))
-    if options.softcap:
-        x = options.softcap * torch.tanh(x / options.softcap)
-    if options.reduction == NONE:
-        upstream = upstream.unsqueeze(axis)
-    elif options.reduction == MEAN:
-        upstream = upstream * (x.shape[axis] / max(x.numel(), 1))
-    grad = x.log_softmax(axis) * upstream * (options.label_smoothing - 1)
-    return grad if weight is None else grad * weight.view(-1, *[1] * (x.dim() - axis - 1))
+    ctx.nll, ctx.in_place, ctx.options = inputs[4], inputs[5], inputs[6:]
 
 
 def _backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
     input, target, weight = ctx.saved_tensors
+    by_input, by_target = ctx.needs_input_grad[:2]
     grad = grad_target = None
-    if ctx.needs_input_grad[1]:
-        grad_target = _soft_target_gradient(input, weight, upstream, ctx.options)
-    if ctx.needs_input_grad[0] and ctx.in_place and not torch.is_grad_enabled():
-        grad = input.detach()
-        call(ctx.options, grad, target, weight, upstream=upstream, grad=grad, muted=True)
+    if by_target:
+        grad_target = Rows(input, target, weight, Softmax(*ctx.options)).by_soft_targets(upstream)
+    if (
+        by_input
+        and ctx.in_place
+        and not torch.is_grad_enabled()
+        and plain(input, target, weight, upstream)
+    ):
+        grad = _write_gradient(input.detach(), input, target, weight, upstream, False, ctx.options)
         torch.autograd.graph.increment_version(input)  # Any other use of the logits now raises.
-    elif ctx.needs_input_grad[0]:
-        grad = _gradient_op(input, target, weight, upstream, *ctx.options)
-    return grad, grad_target, *[None] * 10
+    elif by_input:
+        grad = _gradient_op(input, target, weight, upstream, ctx.nll, *ctx.options)
+    return grad, grad_target
 
 
-_forward_op = define(
-    "cross_entropy",
-    f"({_INPUTS}, ScalarType dtype, bool with_lse, bool in_place, {_OPTIONS}) -> (Tensor, Tensor)",
-    _forward,
-    _new_outputs,
-    _save,
+_loss_op = define("cross_entropy", f"{_LOSS} -> Tensor", _loss, _new_loss, _save, _backward)
+
+
+def _new_lse(input: Tensor) -> Tensor:
+    return input.new_empty(row_shape(input), dtype=accumulator(input.dtype))
+
+
+def _loss_and_lse(*arguments: Any) -> tuple[Tensor, Tensor]:
+    lse = _new_lse(arguments[0])
+    return _loss(*arguments, lse=lse), lse
+
+
+def _save_with_lse(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    _save(ctx, inputs, output)
+    ctx.mark_non_differentiable(output[1])
+
+
+_loss_and_lse_op = define(
+    "cross_entropy_with_lse",
+    f"{_LOSS} -> (Tensor, Tensor)",
+    _loss_and_lse,
+    lambda *arguments: (_new_loss(*arguments), _new_lse(arguments[0])),
+    _save_with_lse,
     _backward,
 )
+
+
+def _loss_and_gradient(*arguments: Any) -> tuple[Tensor, Tensor]:
+    input, target, weight, _, _, in_place = arguments[:6]
+    loss, grad = _new_loss(*arguments), input if in_place else fresh(new_gradient(input))
+    labels, soft = targets(input, target)
+    _core.cross_entropy_gradient(
+        begin(input), arguments[6:], False, input, labels, soft, weight, grad, loss=loss
+    )
+    return loss, grad
+
+
+_loss_and_gradient_op = define(
+    "cross_entropy_with_grad",
+    f"{_LOSS} -> (Tensor, Tensor)",
+    _loss_and_gradient,
+    lambda *arguments: (_new_loss(*arguments), new_gradient(arguments[0])),
+)
+
+
+class _Usual(torch.autograd.Function):
+    """`_loss_op` for the calls that python/binding/usual_loss.cc takes."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, input: Tensor, target: Tensor, weight: Tensor | None, settings: Any
+    ) -> Tensor:
+        ctx.save_for_backward(input, target, weight)
+        ctx.settings = settings
+        return settings[0].loss(begin(input), input, target, weight, True)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        (input, target, weight), settings, grad = ctx.saved_tensors, ctx.settings, None
+        if not torch.is_grad_enabled() and unwatched():
+            grad = settings[0].take_ready(upstream)
+            if grad is None:
+                grad = settings[0].gradient(begin_muted(input), input, target, weight, upstream)
+        if grad is None:
+            grad = _gradient_op(input, target, weight, upstream, *settings[1:], 0.0, 0.0)
+        return grad, None, None, None
+
+
+def _usual(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    reduction: str,
+    ignore_index: int,
+    smoothing: float,
+    nll: bool,
+) -> Tensor | None:
+    """The loss, or None if the call needs the general route."""
+    if not unwatched() or forward_ad._current_level >= 0:
+        return None
+    usual = _core.usual_loss(input, target, weight, reduction, ignore_index, smoothing, nll)
+    if usual is None or (usual.narrow and _arguments.autocasts(input)):
+        return None
+    if input.requires_grad and torch.is_grad_enabled():
+        return _Usual.apply(input, target, weight, (usual, nll, reduction, ignore_index, smoothing))
+    loss: Any = usual.loss(begin(input), input, target, weight, False)
+    return loss
+
+
+def prepare(
+    input: Tensor, target: Tensor, weight: Tensor | None, options: Softmax, nll: bool = False
+) -> tuple[Tensor, Tensor, Tensor | None, torch.dtype, Softmax]:
+    """Brings what PyTorch accepts into the forms that the kernels take. Adds the loss's dtype."""
+    if not (isinstance(input, Tensor) and isinstance(target, Tensor)):
+        require_tensors(input=input, target=target)
+    soft = False
+    if target.dtype is not torch.int64:
+        soft = not nll and target.is_floating_point() and input.is_floating_point()
+        target = _arguments.labels(target)
+    if soft:
+        input = input.to(torch.promote_types(input.dtype, target.dtype))
+        if options.ignore_index >= 0 and not torch.compiler.is_compiling():
+            text = f"ignore_index={options.ignore_index} has no effect with soft targets."
+            warnings.warn(text, stacklevel=3)
+    elif input.dim() == 1 and target.shape == (1,):
+        target = target[0]
+    if weight is None:
+        return input, target, None, loss_dtype(input), options
+
+    require_tensors(weight=weight)
+    if input.dim() > 2 and weight.numel() == input.shape[1]:
+        weight = weight.flatten()
+    if soft and weight.dtype is torch.float64:
+        input = input.double()
+    dtype, wide = loss_dtype(input), accumulator(input.dtype)
+    if weight.dtype not in (input.dtype, wide) and not weight.is_complex():
+        weight = weight.to(wide)
+    if not _arguments.learnt(weight):
+        return input, target, weight, dtype, options
+    axis = min(input.dim() - 1, 1)
+    if not soft or target.shape != input.shape or weight.shape != (input.shape[axis],):
+        raise ValueError("weight requires grad, but with labels the loss has no gradient by it.")
+    # Weights are the same as targets that have been multiplied by them.
+    smoothing = options.label_smoothing
+    masses = target.to(wide) * (1 - smoothing) + smoothing / input.shape[axis]
+    masses = masses * weight.view(-1, *[1] * (input.dim() - axis - 1))
+    return input.to(wide), masses, None, dtype, options._replace(label_smoothing=0.0)
+
+
+def _run(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    options: Softmax,
+    nll: bool,
+    in_place: bool,
+) -> Tensor:
+    input, target, weight, dtype, options = prepare(input, target, weight, options, nll)
+    if input.numel() == 0 and input.dim() > 0 and input.shape[min(input.dim() - 1, 1)] == 0:
+        return _without_classes(input, target, dtype, options)
+    in_place = in_place and not torch.compiler.is_compiling()
+    in_place = in_place and _in_place.backward_may_overwrite(input)
+    wide = accumulator(input.dtype)
+    loss = _loss_op(
+        input, target, weight, dtype if dtype is input.dtype else wide, nll, in_place, *options
+    )
+    return loss if loss.dtype is dtype else loss.to(dtype)
+
+
+def _without_classes(input: Tensor, target: Tensor, dtype: torch.dtype, options: Softmax) -> Tensor:
+    """Every row's loss is 0, and a mean has nothing to divide by. Any label is out of range."""
+    if not target.is_floating_point():
+        ignored = options.ignore_index
+        _core.check_indices(begin(target), target, 0, "cross_entropy", "labels", False, ignored)
+    rows = input.sum(min(input.dim() - 1, 1)).to(dtype)
+    return {"none": rows, "sum": rows.sum(), "mean": rows.sum() * torch.nan}[options.reduction]
+
+
+def reduction_from(size_average: bool | None, reduce: bool | None, reduction: str) -> str:
+    """PyTorch's older arguments, with its warning."""
+    if size_average is not None or reduce is not None:
+        return _reduction.legacy_get_string(size_average, reduce)
+    return "mean" if reduction == "elementwise_mean" else reduction
 
 
 def cross_entropy(
     input: Tensor,
     target: Tensor,
     weight: Tensor | None = None,
-    *,
+    size_average: bool | None = None,
     ignore_index: int = -100,
+    reduce: bool | None = None,
     reduction: str = "mean",
     label_smoothing: float = 0.0,
+    *,
     softcap: float | None = None,
     z_loss: float = 0.0,
     inplace_backward: bool = False,
 ) -> Tensor:
     """`torch.nn.functional.cross_entropy`, with every label checked.
 
-    `input` is [C], [N, C] or [N, C, d1, ...]. `target` holds int64, int32 or uint8 labels, or class
+    `input` is [C], [N, C] or [N, C, d1, ...]. `target` holds integer labels, or class
     probabilities. `softcap` replaces x by softcap * tanh(x / softcap), and `z_loss` adds
-    z_loss * logsumexp(x) ** 2 to each row. With `inplace_backward` the gradient overwrites `input`,
-    which saves a tensor of its size; under `torch.compile`, which plans memory itself, it does not.
+    z_loss * logsumexp(x) ** 2 to each row.
+
+    With `inplace_backward` the gradient overwrites `input`, which saves a tensor of its size. It
+    does not where something else may still need the logits unseen: under checkpointing, other
+    saved-tensor hooks or `torch.compile`, or if a differentiable operation has run since the one
+    that made them.
     """
-    options = make_options(reduction, ignore_index, label_smoothing, softcap, z_loss)
-    input = check_inputs(input, target, weight)
-    in_place = inplace_backward and not torch.compiler.is_compiling()
-    return _forward_op(input, target, weight, loss_dtype(input), False, in_place, *options)[0]
+    if (
+        size_average is reduce is softcap is None
+        and type(z_loss) is float
+        and not (z_loss or inplace_backward)
+    ):
+        loss = _usual(input, target, weight, reduction, ignore_index, label_smoothing, False)
+        if loss is not None:
+            return loss
+    reduction = reduction_from(size_average, reduce, reduction)
+    if type(label_smoothing) in (float, int) and label_smoothing < 0:
+        warnings.warn(
+            f"label_smoothing={label_smoothing} is taken as 0, as by PyTorch.", stacklevel=2
+        )
+        label_smoothing = 0.0
+    options = _options.softmax(reduction, ignore_index, label_smoothing, softcap, z_loss)
+    return _run(input, target, weight, options, False, inplace_backward)
+
+
+def nll_loss(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    size_average: bool | None = None,
+    ignore_index: int = -100,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+) -> Tensor:
+    """`torch.nn.functional.nll_loss`, with every label checked."""
+    reduction = reduction_from(size_average, reduce, reduction)
+    loss = _usual(input, target, weight, reduction, ignore_index, 0.0, True)
+    if loss is not None:
+        return loss
+    return _run(input, target, weight, _options.softmax(reduction, ignore_index), True, False)
 
 
 def cross_entropy_with_lse(
@@ -222,12 +371,13 @@ def cross_entropy_with_lse(
     z_loss: float = 0.0,
 ) -> tuple[Tensor, Tensor]:
     """The loss of `cross_entropy`, and each row's log-sum-exp, which is not differentiable."""
-    options = make_options(reduction, ignore_index, label_smoothing, softcap, z_loss)
-    input = check_inputs(input, target, weight)
-    return _forward_op(input, target, weight, loss_dtype(input), True, False, *options)
+    options = _options.softmax(reduction, ignore_index, label_smoothing, softcap, z_loss)
+    input, target, weight, dtype, options = prepare(input, target, weight, options)
+    wide = dtype if dtype is input.dtype else accumulator(input.dtype)
+    loss, lse = _loss_and_lse_op(input, target, weight, wide, False, False, *options)
+    return loss.to(dtype), lse
 
 
-@torch.compiler.disable
 def cross_entropy_with_grad(
     input: Tensor,
     target: Tensor,
@@ -247,52 +397,20 @@ def cross_entropy_with_grad(
     `edge = torch.autograd.graph.get_gradient_edge(input)`, and continue with
     `torch.autograd.backward([edge], [grad])`.
     """
-    options = make_options(reduction, ignore_index, label_smoothing, softcap, z_loss)
-    input = check_inputs(input, target, weight).detach()
-    loss = new_loss(input, options.reduction, loss_dtype(input))
-    grad = input if inplace else fresh(new_gradient(input))
-    if inplace:
+    options = _options.softmax(reduction, ignore_index, label_smoothing, softcap, z_loss)
+    if _arguments.learnt(weight):
+        raise ValueError("weight requires grad, but cross_entropy_with_grad gives it none.")
+    input, target, weight, dtype, options = prepare(input, target, weight, options)
+    direct = inplace and plain(input, target, weight)
+    if direct and _in_place.saved_through_hooks(input):
+        raise ValueError(
+            "inplace=True would overwrite logits that the operation before has saved for its own "
+            "gradient, under checkpointing or other saved-tensor hooks. Leave out inplace."
+        )
+    input, weight = input.detach(), None if weight is None else weight.detach()
+    if direct:
         torch.autograd.graph.increment_version(input)
-    call(options, input, target.detach(), weight, loss=loss, grad=grad)
-    return loss, grad
-
-
-def nll_loss(
-    input: Tensor,
-    target: Tensor,
-    weight: Tensor | None = None,
-    *,
-    ignore_index: int = -100,
-    reduction: str = "mean",
-) -> Tensor:
-    """`torch.nn.functional.nll_loss`, with every label checked."""
-    options = make_options(reduction, ignore_index, 0.0, None, 0.0)
-    input = check_inputs(input, target, weight)
-    return _forward_op(input, target, weight, loss_dtype(input), False, False, NLL, *options[1:])[0]
-
-
-@dataclass(frozen=True)
-class LabelReport:
-    """What `validate_labels` found. `bad` holds (flat position, value) for the first bad labels."""
-
-    class_counts: list[int]
-    ignored: int
-    bad_count: int
-    bad: list[tuple[int, int]]
-    message: str
-
-    def raise_if_bad(self) -> None:
-        """Raises the `OutOfRangeError` that training would meet, if any."""
-        if self.bad_count:
-            raise OutOfRangeError(self.message)
-
-
-def validate_labels(
-    labels: Tensor, classes: int, *, ignore_index: int = -100, max_listed: int = 1000
-) -> LabelReport:
-    """Checks a whole data set's labels before training, and counts each class."""
-    require_tensors(labels=labels)
-    where = context(labels.device)
-    return LabelReport(
-        *_core.validate_labels(where, view(labels), classes, ignore_index, max_listed)
+    loss, grad = _loss_and_gradient_op(
+        input, target.detach(), weight, dtype, False, direct, *options
     )
+    return loss, input.copy_(grad) if inplace and not direct else grad

@@ -1,30 +1,35 @@
 """Checked indexing, and the pairs and triplets that labels define."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from keel import _core
-from keel._context import context, fresh, require_tensors, run, view
+from keel import _arguments, _core
+from keel._arguments import indices, require_tensors
+from keel._context import begin, begin_muted, fresh
 from keel._operator import define
 
 
-def _new_values(matrix: Tensor, rows: Tensor, cols: Tensor | None, wrap_negative: bool) -> Tensor:
+def _new_values(matrix: Tensor, rows: Tensor, cols: Tensor | None, *_: bool) -> Tensor:
     return matrix.new_empty(rows.shape if cols is not None else (*rows.shape, *matrix.shape[1:]))
 
 
-def _values(matrix: Tensor, rows: Tensor, cols: Tensor | None, wrap_negative: bool) -> Tensor:
-    values = fresh(_new_values(matrix, rows, cols, wrap_negative))
-    run(_core.gather, (matrix, rows, cols, values), False, wrap_negative, 0, -1)
+def _values(
+    matrix: Tensor, rows: Tensor, cols: Tensor | None, wrap_negative: bool, muted: bool
+) -> Tensor:
+    values = fresh(_new_values(matrix, rows, cols))
+    call = begin_muted(matrix) if muted else begin(matrix)
+    _core.gather(call, matrix, rows, cols, values, wrap_negative)
     return values
 
 
 def _gradient(
-    upstream: Tensor, rows: Tensor, cols: Tensor | None, shape: list[int], wrap_negative: bool
+    upstream: Tensor, rows: Tensor, cols: Tensor | None, wrap_negative: bool, shape: list[int]
 ) -> Tensor:
     grad = fresh(upstream.new_empty(shape))
-    run(_core.gather, (grad, rows, cols, upstream), True, wrap_negative, 0, -1, muted=True)
+    _core.gather_backward(begin_muted(upstream), upstream, rows, cols, grad, wrap_negative)
     return grad
 
 
@@ -33,28 +38,27 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.shape, ctx.wrap_negative = inputs[0].shape, inputs[3]
 
 
-def _backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-    grad = _gradient_op(upstream, *ctx.saved_tensors, ctx.shape, ctx.wrap_negative)
-    return grad, None, None, None
-
-
-_forward = define(
+# Each is the other's gradient.
+_gather_op = define(
     "gather",
-    "(Tensor matrix, Tensor rows, Tensor? cols, bool wrap_negative) -> Tensor",
+    "(Tensor matrix, Tensor rows, Tensor? cols, bool wrap_negative, bool muted) -> Tensor",
     _values,
     _new_values,
     _save,
-    _backward,
+    lambda ctx, grad: [_gradient_op(grad, *ctx.saved_tensors, ctx.wrap_negative, ctx.shape)],
 )
-_gradient_op = define(
+_gradient_op: Callable[..., Tensor] = define(
     "gather_backward",
-    "(Tensor upstream, Tensor rows, Tensor? cols, SymInt[] shape, bool wrap_negative) -> Tensor",
+    "(Tensor upstream, Tensor rows, Tensor? cols, bool wrap_negative, SymInt[] shape) -> Tensor",
     _gradient,
-    lambda upstream, rows, cols, shape, _: upstream.new_empty(shape),
+    lambda upstream, rows, cols, _, shape: upstream.new_empty(shape),
+    _save,
+    lambda ctx, grad: [_gather_op(grad, *ctx.saved_tensors, ctx.wrap_negative, True)],
 )
 
 
-def broadcast(rows: Tensor, cols: Tensor) -> tuple[Tensor, ...]:
+def index_pairs(rows: Tensor, cols: Tensor) -> tuple[Tensor, ...]:
+    rows, cols = indices(rows), indices(cols)
     if rows.shape == cols.shape:
         return rows, cols
     try:
@@ -73,30 +77,50 @@ def gather_pairs(
     A negative index is an error unless `wrap_negative` is set. The gradient is deterministic.
     """
     require_tensors(matrix=matrix, rows=rows, cols=cols)
-    return _forward(matrix, *broadcast(rows, cols), bool(wrap_negative))
+    return _gather_op(matrix, *index_pairs(rows, cols), bool(wrap_negative), False)
 
 
 def gather_rows(matrix: Tensor, rows: Tensor, *, wrap_negative: bool = False) -> Tensor:
     """`matrix[rows]`, checked like `gather_pairs`."""
     require_tensors(matrix=matrix, rows=rows)
-    return _forward(matrix, rows, None, bool(wrap_negative))
+    return _gather_op(matrix, indices(rows), None, bool(wrap_negative), False)
 
 
-def _lists(labels: Tensor, triplets: bool) -> list[Tensor]:
-    first, second = _core.count(context(labels.device), view(labels), triplets)
-    sizes = [first] * 3 if triplets else [first, first, second, second]
-    lists = [fresh(labels.new_empty(size, dtype=torch.int64)) for size in sizes]
-    run(_core.all_triplets if triplets else _core.all_pairs, (labels, *lists))
-    return lists
+def _new_lists(labels: Tensor, sizes: list[Any]) -> tuple[Tensor, ...]:
+    return tuple(labels.new_empty(size, dtype=torch.int64) for size in sizes)
 
 
-def _fake_lists(labels: Tensor, triplets: bool) -> list[Tensor]:
-    new_size = torch.library.get_ctx().new_dynamic_size
-    sizes = [new_size()] * 3 if triplets else [new_size()] * 2 + [new_size()] * 2
-    return [labels.new_empty(size, dtype=torch.int64) for size in sizes]
+def _pairs(labels: Tensor) -> tuple[Tensor, ...]:
+    same, other = _core.count_pairs(begin(labels), labels)
+    a1, p, a2, n = map(fresh, _new_lists(labels, [same, same, other, other]))
+    _core.list_by_label(begin(labels), labels, a1, p, n, negative_anchors=a2)
+    return a1, p, a2, n
 
 
-_enumerate = define("enumerate", "(Tensor labels, bool triplets) -> Tensor[]", _lists, _fake_lists)
+def _triplets(labels: Tensor) -> tuple[Tensor, ...]:
+    a, p, n = map(fresh, _new_lists(labels, [_core.count_triplets(begin(labels), labels)] * 3))
+    _core.list_by_label(begin(labels), labels, a, p, n)
+    return a, p, n
+
+
+def _unknown_size(labels: Tensor) -> Any:
+    if labels.is_meta:
+        raise ValueError("labels is on meta, but the lengths of the lists depend on its values.")
+    return torch.library.get_ctx().new_dynamic_size()
+
+
+_pairs_op = define(
+    "all_pairs",
+    "(Tensor labels) -> (Tensor, Tensor, Tensor, Tensor)",
+    _pairs,
+    lambda labels: _new_lists(labels, [_unknown_size(labels)] * 2 + [_unknown_size(labels)] * 2),
+)
+_triplets_op = define(
+    "all_triplets",
+    "(Tensor labels) -> (Tensor, Tensor, Tensor)",
+    _triplets,
+    lambda labels: _new_lists(labels, [_unknown_size(labels)] * 3),
+)
 
 
 def all_pairs(labels: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
@@ -105,12 +129,12 @@ def all_pairs(labels: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     It waits for the GPU to count them, and raises `MemoryError` if they cannot fit.
     """
     require_tensors(labels=labels)
-    a1, p, a2, n = _enumerate(labels, False)
+    a1, p, a2, n = _pairs_op(_arguments.labels(labels))
     return a1, p, a2, n
 
 
 def all_triplets(labels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """(a, p, n): all triplets, like `all_pairs`."""
     require_tensors(labels=labels)
-    a, p, n = _enumerate(labels, True)
+    a, p, n = _triplets_op(_arguments.labels(labels))
     return a, p, n

@@ -4,6 +4,7 @@ from torch import Tensor, nn
 
 from keel import _correlation, _cross_entropy, _pair_losses
 from keel._correlation import IntOrPair
+from keel._options import Number
 
 
 class _WithOptions(nn.Module):
@@ -28,17 +29,19 @@ class CrossEntropyLoss(_WithOptions):
     def __init__(
         self,
         weight: Tensor | None = None,
-        *,
+        size_average: bool | None = None,
         ignore_index: int = -100,
+        reduce: bool | None = None,
         reduction: str = "mean",
         label_smoothing: float = 0.0,
+        *,
         softcap: float | None = None,
         z_loss: float = 0.0,
         inplace_backward: bool = False,
     ) -> None:
         super().__init__(
             ignore_index=ignore_index,
-            reduction=reduction,
+            reduction=_cross_entropy.reduction_from(size_average, reduce, reduction),
             label_smoothing=label_smoothing,
             softcap=softcap,
             z_loss=z_loss,
@@ -56,9 +59,17 @@ class NLLLoss(_WithOptions):
     weight: Tensor | None
 
     def __init__(
-        self, weight: Tensor | None = None, *, ignore_index: int = -100, reduction: str = "mean"
+        self,
+        weight: Tensor | None = None,
+        size_average: bool | None = None,
+        ignore_index: int = -100,
+        reduce: bool | None = None,
+        reduction: str = "mean",
     ) -> None:
-        super().__init__(ignore_index=ignore_index, reduction=reduction)
+        super().__init__(
+            ignore_index=ignore_index,
+            reduction=_cross_entropy.reduction_from(size_average, reduce, reduction),
+        )
         self.register_buffer("weight", weight)
 
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
@@ -77,7 +88,7 @@ class SpatialCorrelationSampler(_WithOptions):
         dilation: IntOrPair = 1,
         dilation_patch: IntOrPair = 1,
         *,
-        scale: float = 1.0,
+        scale: Number = 1.0,
     ) -> None:
         super().__init__(
             kernel_size=kernel_size,
@@ -108,8 +119,8 @@ class ContrastiveLoss(_WithOptions):
 
     def __init__(
         self,
-        pos_margin: float = 0.0,
-        neg_margin: float = 1.0,
+        pos_margin: Number = 0.0,
+        neg_margin: Number = 1.0,
         *,
         metric: str = "l2",
         normalize: bool = True,
@@ -127,7 +138,7 @@ class TripletMarginLoss(_WithOptions):
 
     def __init__(
         self,
-        margin: float = 0.05,
+        margin: Number = 0.05,
         *,
         metric: str = "l2",
         normalize: bool = True,

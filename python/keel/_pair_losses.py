@@ -1,30 +1,17 @@
 """Pair distances, and contrastive and triplet losses that never build the N x N matrix."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from keel import _core
-from keel._context import (
-    accumulator,
-    autocasts,
-    choice,
-    fresh,
-    loss_dtype,
-    number,
-    require_tensors,
-    run,
-)
-from keel._gather import broadcast
-from keel._operator import define, new_gradients, only
-
-CONTRASTIVE = 2  # After the two kinds of triplet mining.
-
-
-def _metric(metric: str) -> int:
-    return choice("metric", metric, ("l2", "squared_l2", "dot"))
+from keel import _arguments, _core, _options
+from keel._arguments import accumulator, autocasts, learnt, loss_dtype, require_tensors
+from keel._context import begin, begin_muted, fresh
+from keel._gather import index_pairs
+from keel._operator import define, new_gradients, only, tracing
+from keel._options import Number, PairLoss
 
 
 def _distances(
@@ -32,12 +19,12 @@ def _distances(
     ref: Tensor,
     rows: Tensor,
     cols: Tensor,
-    metric: int,
+    metric: str,
     normalize: bool,
     dtype: torch.dtype,
 ) -> Tensor:
     values = fresh(query.new_empty(rows.shape, dtype=dtype))
-    run(_core.pair_distances, (query, ref, rows, cols, values, None, None), metric, normalize)
+    _core.pair_distances(begin(query), query, ref, rows, cols, metric, normalize, values)
     return values
 
 
@@ -46,9 +33,19 @@ def _new_gradients(query: Tensor, ref: Tensor, *rest: Any) -> tuple[Tensor, ...]
 
 
 def _distance_gradients(*arguments: Any) -> tuple[Tensor, ...]:
-    *tensors, metric, normalize, needed = arguments
+    query, ref, rows, cols, upstream, metric, normalize, needed = arguments
     grads = _new_gradients(*arguments)
-    run(_core.pair_distances, (*tensors, *only(needed, grads)), metric, normalize, muted=True)
+    _core.pair_distances_backward(
+        begin_muted(query),
+        query,
+        ref,
+        rows,
+        cols,
+        metric,
+        normalize,
+        upstream,
+        *only(needed, grads),
+    )
     return grads
 
 
@@ -57,16 +54,16 @@ def _save_distances(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.options = inputs[4:6]
 
 
-def _distances_backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+def _distances_backward(ctx: Any, upstream: Tensor) -> list[Tensor | None]:
     needed = list(ctx.needs_input_grad[:2])
     grads = _distance_gradients_op(*ctx.saved_tensors, upstream, *ctx.options, needed)
-    return *only(needed, grads), *[None] * 5
+    return only(needed, grads)
 
 
 _PAIRS = "Tensor query, Tensor ref, Tensor rows, Tensor cols"
 _distances_op = define(
     "pair_distances",
-    f"({_PAIRS}, int metric, bool normalize, ScalarType dtype) -> Tensor",
+    f"({_PAIRS}, str metric, bool normalize, ScalarType dtype) -> Tensor",
     _distances,
     lambda query, ref, rows, *rest: query.new_empty(rows.shape, dtype=rest[-1]),
     _save_distances,
@@ -74,7 +71,7 @@ _distances_op = define(
 )
 _distance_gradients_op = define(
     "pair_distances_backward",
-    f"({_PAIRS}, Tensor upstream, int metric, bool normalize, bool[] needed) -> (Tensor, Tensor)",
+    f"({_PAIRS}, Tensor upstream, str metric, bool normalize, bool[] needed) -> (Tensor, Tensor)",
     _distance_gradients,
     _new_gradients,
 )
@@ -94,64 +91,35 @@ def pair_distances(
     if query.dtype != ref.dtype and autocasts(query):
         common = torch.promote_types(query.dtype, ref.dtype)
         query, ref = query.to(common), ref.to(common)
-    options = _metric(metric), bool(normalize), loss_dtype(query)
-    return _distances_op(query, ref, *broadcast(rows, cols), *options)
+    options = _options.metric(metric), bool(normalize), loss_dtype(query)
+    return _distances_op(query, ref, *index_pairs(rows, cols), *options)
 
 
-class Options(NamedTuple):
-    kind: int
-    margin: float
-    neg_margin: float
-    metric: int
-    normalize: bool
-
-
-def contrastive_options(
-    pos_margin: float, neg_margin: float, metric: str, normalize: bool
-) -> Options:
-    margins = number("pos_margin", pos_margin), number("neg_margin", neg_margin)
-    return Options(CONTRASTIVE, *margins, _metric(metric), bool(normalize))
-
-
-def triplet_options(margin: float, metric: str, normalize: bool, mining: str) -> Options:
-    kind = choice("mining", mining, ("all", "batch_hard"))
-    return Options(kind, number("margin", margin), 0.0, _metric(metric), bool(normalize))
-
-
-def call(
-    options: Options,
-    embeddings: Tensor,
-    indices: Sequence[Tensor],
-    *,
-    upstream: Tensor | None = None,
-    given: Tensor | None = None,
-    loss: Tensor | None = None,
-    grad: Tensor | None = None,
-    totals: Tensor | None = None,
-    anchors: tuple[int, int] = (0, -1),
-) -> None:
-    """`indices` is the labels, or a miner's three or four lists."""
-    slots: list[Tensor | None] = [*indices] if len(indices) == 1 else [None, *indices]
-    slots += [None] * (5 - len(slots))
-    tensors = (embeddings, *slots, upstream, given, loss, grad, totals)
-    run(_core.pair_loss, tensors, *options, *anchors, muted=given is not None)
-
-
-def _new_outputs(
-    embeddings: Tensor, indices: list[Tensor], dtype: torch.dtype, with_gradient: bool, *_: object
-) -> tuple[Tensor, Tensor]:
+def new_outputs(
+    embeddings: Tensor, dtype: torch.dtype, with_gradient: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The loss, its gradient, and the sum and count of the positive terms on each of its sides."""
     shape = embeddings.shape if with_gradient else (0,)
     grad = embeddings.new_empty(shape, dtype=accumulator(embeddings.dtype))
-    return embeddings.new_empty((), dtype=dtype), grad
+    return embeddings.new_empty((), dtype=dtype), grad, grad.new_empty(4, dtype=torch.float64)
 
 
-def _forward(*arguments: Any) -> tuple[Tensor, Tensor]:
+def _forward(
+    embeddings: Tensor,
+    labels: Tensor | None,
+    a1: Tensor | None,
+    p: Tensor | None,
+    a2: Tensor | None,
+    n: Tensor | None,
+    dtype: torch.dtype,
+    with_gradient: bool,
+    *options: Any,
+) -> tuple[Tensor, Tensor, Tensor]:
     """The gradient comes with the loss, because later it would need the loss's work again."""
-    embeddings, indices, _, with_gradient, *options = arguments
-    loss, grad = _new_outputs(*arguments)
-    wanted = fresh(grad) if with_gradient else None
-    call(Options(*options), embeddings, indices, loss=loss, grad=wanted)
-    return loss, grad
+    loss, grad, totals = new_outputs(embeddings, dtype, with_gradient)
+    wanted, call = fresh(grad) if with_gradient else None, begin(embeddings)
+    _core.pair_loss(call, options, embeddings, labels, a1, p, a2, n, loss, wanted, totals)
+    return loss, grad, totals
 
 
 def _scale(embeddings: Tensor, grad: Tensor, upstream: Tensor) -> Tensor:
@@ -159,25 +127,26 @@ def _scale(embeddings: Tensor, grad: Tensor, upstream: Tensor) -> Tensor:
     return torch.mul(grad, upstream, out=embeddings.new_empty(embeddings.shape))
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.save_for_backward(inputs[0], output[1], *inputs[1])
-    ctx.dtype, ctx.with_gradient, *ctx.options = inputs[2:]
-    ctx.mark_non_differentiable(output[1])
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    ctx.save_for_backward(output[1], *inputs[:6])
+    ctx.dtype, ctx.with_gradient, *ctx.options = inputs[6:]
+    ctx.mark_non_differentiable(*output[1:])
 
 
-def _backward(ctx: Any, upstream: Tensor) -> tuple[object, ...]:
-    embeddings, grad, *indices = ctx.saved_tensors
-    if not ctx.with_gradient:  # The call was exported or traced without it.
-        grad = _forward_op(embeddings.detach(), indices, ctx.dtype, True, *ctx.options)[1]
-    return _scale_op(embeddings, grad, upstream), [None] * len(indices), *[None] * 7
+def _backward(ctx: Any, upstream: Tensor) -> list[Tensor]:
+    grad, embeddings, *indices = ctx.saved_tensors
+    if not ctx.with_gradient:  # The call was exported, traced or mapped without it.
+        grad = _forward_op(embeddings.detach(), *indices, ctx.dtype, True, *ctx.options)[1]
+    return [_scale_op(embeddings, grad, upstream)]
 
 
 _forward_op = define(
     "pair_loss",
-    "(Tensor embeddings, Tensor[] indices, ScalarType dtype, bool with_gradient, int kind, "
-    "float margin, float neg_margin, int metric, bool normalize) -> (Tensor, Tensor)",
+    "(Tensor embeddings, Tensor? labels, Tensor? anchors, Tensor? positives, "
+    "Tensor? negative_anchors, Tensor? negatives, ScalarType dtype, bool with_gradient, "
+    f"{_options.PAIR_LOSS_SCHEMA}) -> (Tensor, Tensor, Tensor)",
     _forward,
-    _new_outputs,
+    lambda embeddings, *rest: new_outputs(embeddings, *rest[5:7]),
     _save,
     _backward,
 )
@@ -189,53 +158,67 @@ _scale_op = define(
 )
 
 
-def _loss(options: Options, embeddings: Tensor, **indices: Tensor) -> Tensor:
-    require_tensors(embeddings=embeddings, **indices)
-    with_gradient = (
-        embeddings.requires_grad and torch.is_grad_enabled() and not torch.jit.is_tracing()
-    )
-    lists = list(indices.values())
-    return _forward_op(embeddings, lists, loss_dtype(embeddings), with_gradient, *options)[0]
+def with_margins(loss: Tensor, totals: Tensor, options: PairLoss, *margins: Number) -> Tensor:
+    """The same value, with a gradient by learnt margins. Each moves its side's mean one for one."""
+    for side, margin in enumerate(margins):
+        if isinstance(margin, Tensor) and learnt(margin):
+            rises = options.kind != "contrastive" or (side == 1) != (options.metric == "dot")
+            zero = (margin - margin.detach()).reshape(()).to(loss.dtype)
+            loss = loss + (zero if rises else -zero) * (totals[2 * side + 1] > 0)
+    return loss
+
+
+def _loss(
+    options: PairLoss, margins: tuple[Number, ...], embeddings: Tensor, **given: Tensor
+) -> Tensor:
+    require_tensors(embeddings=embeddings, **given)
+    with_gradient = embeddings.requires_grad and torch.is_grad_enabled() and not tracing()
+    labels = _arguments.labels(given["labels"]) if "labels" in given else None
+    lists = [_arguments.indices(given[x]) if x in given else None for x in ("a1", "p", "a2", "n")]
+    dtype = loss_dtype(embeddings)
+    loss, _, totals = _forward_op(embeddings, labels, *lists, dtype, with_gradient, *options)
+    return with_margins(loss, totals, options, *margins)
 
 
 def contrastive_loss(
     embeddings: Tensor,
     labels: Tensor,
     *,
-    pos_margin: float = 0.0,
-    neg_margin: float = 1.0,
+    pos_margin: Number = 0.0,
+    neg_margin: Number = 1.0,
     metric: str = "l2",
     normalize: bool = True,
 ) -> Tensor:
     """pytorch-metric-learning's `ContrastiveLoss` over all pairs, in memory linear in N.
 
     It is the mean of the positive relu(d - pos_margin) over same-label pairs, plus that of
-    relu(neg_margin - d) over the others. For metric "dot" the differences change sign.
+    relu(neg_margin - d) over the others. For metric "dot" the differences change sign. A
+    margin may be a tensor that is learnt. Reading its value waits for its device.
     """
-    options = contrastive_options(pos_margin, neg_margin, metric, normalize)
-    return _loss(options, embeddings, labels=labels)
+    options = _options.contrastive(pos_margin, neg_margin, metric, normalize)
+    return _loss(options, (pos_margin, neg_margin), embeddings, labels=labels)
 
 
 def contrastive_loss_from_pairs(
     embeddings: Tensor,
     pairs: Sequence[Tensor],
     *,
-    pos_margin: float = 0.0,
-    neg_margin: float = 1.0,
+    pos_margin: Number = 0.0,
+    neg_margin: Number = 1.0,
     metric: str = "l2",
     normalize: bool = True,
 ) -> Tensor:
     """`contrastive_loss` over a miner's (a1, p, a2, n), with every index checked."""
     a1, p, a2, n = pairs
-    options = contrastive_options(pos_margin, neg_margin, metric, normalize)
-    return _loss(options, embeddings, a1=a1, p=p, a2=a2, n=n)
+    options = _options.contrastive(pos_margin, neg_margin, metric, normalize)
+    return _loss(options, (pos_margin, neg_margin), embeddings, a1=a1, p=p, a2=a2, n=n)
 
 
 def triplet_margin_loss(
     embeddings: Tensor,
     labels: Tensor,
     *,
-    margin: float = 0.05,
+    margin: Number = 0.05,
     metric: str = "l2",
     normalize: bool = True,
     mining: str = "all",
@@ -245,17 +228,19 @@ def triplet_margin_loss(
     It is the mean of the positive relu(d_ap - d_an + margin). With mining "batch_hard", each anchor
     has one triplet: its farthest positive and its nearest negative.
     """
-    return _loss(triplet_options(margin, metric, normalize, mining), embeddings, labels=labels)
+    options = _options.triplet(margin, metric, normalize, mining)
+    return _loss(options, (margin,), embeddings, labels=labels)
 
 
 def triplet_margin_loss_from_triplets(
     embeddings: Tensor,
     triplets: Sequence[Tensor],
     *,
-    margin: float = 0.05,
+    margin: Number = 0.05,
     metric: str = "l2",
     normalize: bool = True,
 ) -> Tensor:
     """`triplet_margin_loss` over a miner's (a, p, n), with every index checked."""
     a, p, n = triplets
-    return _loss(triplet_options(margin, metric, normalize, "all"), embeddings, a=a, p=p, n=n)
+    options = _options.triplet(margin, metric, normalize, "all")
+    return _loss(options, (margin,), embeddings, a1=a, p=p, n=n)

@@ -8,18 +8,21 @@ A lost rank raises within the process group's timeout. With NCCL, PyTorch ends t
 unless TORCH_NCCL_BLOCKING_WAIT=1.
 
 Gradients are those of the sum of all ranks' objectives. With a loss that every rank gets, they
-equal one process's after DistributedDataParallel's averaging.
+equal one process's after DistributedDataParallel's averaging. There are no second ones.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
-from keel import _core, _cross_entropy, _pair_losses
-from keel._context import accumulator, loss_dtype, require_tensors, run
-from keel._ranks import Ranks, describe
+from keel import _arguments, _core, _cross_entropy, _options, _pair_losses
+from keel._arguments import accumulator, loss_dtype
+from keel._context import begin_muted, fresh
+from keel._operator import eager
+from keel._options import Number, PairLoss, Softmax
+from keel._ranks import Ranks, final
 
 __all__ = [
     "contrastive_loss",
@@ -33,26 +36,48 @@ __all__ = [
 
 class _Gather(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, shard: Tensor, ranks: Ranks, root: int | None) -> Tensor:
-        ctx.ranks, ctx.root = ranks, root
-        return ranks.concatenate(shard, root)
+    def forward(ctx: Any, shard: Tensor, ranks: Ranks, root: int) -> Tensor:
+        ctx.ranks, ctx.root, ctx.shape = ranks, root, shard.shape
+        whole = [shard.new_empty((0, *shard.shape[1:]))]
+
+        def make_whole(rows: int) -> Tensor:
+            whole[0] = fresh(shard.new_empty((rows, *shard.shape[1:])))
+            return _readable(whole[0])
+
+        ranks.begin().gather(_readable(shard), make_whole, root)
+        return whole[0]
 
     @staticmethod
-    @once_differentiable
+    @eager
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        whole = upstream.new_zeros((ctx.ranks.offsets[-1], *upstream.shape[1:]))
-        whole[: len(upstream)] = upstream
-        return ctx.ranks.sum_rows(whole), None, None
+        grad = upstream.new_empty(ctx.shape)
+        with ctx.ranks:
+            whole = _readable(ctx.ranks.take("the gradient", upstream))
+            ctx.ranks.begin_muted().gather_backward(whole, _readable(grad), ctx.root)
+        return final("gather", grad, upstream), None, None
 
 
+_READABLE = (torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.int32, torch.int64)
+
+
+def _readable(tensor: Tensor) -> Tensor:
+    """The same memory in a dtype that the extension knows, since a gather only moves it."""
+    tensor = tensor.detach()
+    if tensor.is_complex():
+        return torch.view_as_real(tensor)
+    if tensor.dtype in _READABLE or tensor.dim() == 0:
+        return tensor
+    return tensor.unsqueeze(-1).view(torch.uint8)
+
+
+@eager
 def gather(shard: Tensor, *, root: int | None = None, group: Any = None) -> Tensor:
     """All ranks' shards, concatenated in rank order. With `root`, the other ranks get no rows."""
-    ranks = Ranks(group, shard)
-    with ranks.together():
-        if root is not None and not 0 <= root < ranks.size:
+    with Ranks(group) as ranks:
+        shard = ranks.take_shard("shard", shard)
+        if root is not None and not 0 <= _arguments.integer("root", root) < ranks.size:
             raise ValueError(f"root is {root}; expected a rank below {ranks.size}, or None.")
-        ranks.propose("shard", shard, 0, f"root {root}")
-    return _Gather.apply(shard, ranks, root)
+        return _Gather.apply(shard, ranks, -1 if root is None else int(root))
 
 
 class _GatherPairs(torch.autograd.Function):
@@ -60,82 +85,65 @@ class _GatherPairs(torch.autograd.Function):
     def forward(
         ctx: Any, matrix: Tensor, rows: Tensor, cols: Tensor, wrap_negative: bool, ranks: Ranks
     ) -> Tensor:
-        ctx.options = (wrap_negative, ranks.mine[0], ranks.offsets[-1])
-        with ranks.together():
-            if rows.dim() != 1 or cols.shape != rows.shape:
-                raise ValueError("rows and cols must be one-dimensional, and of one length.")
-            ranks.propose("rows", rows, 0, describe("cols", cols, 0))
-        # Each rank checks its own list against no rows, so that a fault names that rank.
-        with ranks.together(ranks.mine[0]):
-            values = matrix.new_empty(ranks.offsets[-1])
-            run(_core.gather, (matrix[:0], rows, cols, values[: len(rows)]), False, *ctx.options)
-        pairs = ranks.concatenate(rows), ranks.concatenate(cols)
-        run(_core.gather, (matrix, *pairs, values), False, *ctx.options, muted=True)
-        ctx.save_for_backward(*pairs)
-        ctx.ranks, ctx.shape = ranks, matrix.shape
-        return ranks.sum_rows(values).clone()
+        values = matrix.new_empty(rows.shape)
+        ranks.begin().gather_pairs(matrix, rows, cols, values, wrap_negative)
+        ctx.save_for_backward(rows, cols)
+        ctx.ranks, ctx.shape, ctx.wrap_negative = ranks, matrix.shape, wrap_negative
+        return values
 
     @staticmethod
-    @once_differentiable
+    @eager
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        grad = upstream.new_empty(ctx.shape)
-        tensors = (grad, *ctx.saved_tensors, ctx.ranks.concatenate(upstream))
-        run(_core.gather, tensors, True, *ctx.options, muted=True)
-        return grad, None, None, None, None
+        rows, cols = ctx.saved_tensors
+        with ctx.ranks:
+            grad, values = upstream.new_empty(ctx.shape), ctx.ranks.take("the gradient", upstream)
+            call = ctx.ranks.begin_muted()
+            call.gather_pairs(grad, rows, cols, values, ctx.wrap_negative, backward=True)
+        return final("gather_pairs", grad, upstream), None, None, None, None
 
 
+@eager
 def gather_pairs(
     matrix: Tensor, rows: Tensor, cols: Tensor, *, wrap_negative: bool = False, group: Any = None
 ) -> Tensor:
     """`whole[rows, cols]` for this rank's global indices, where `matrix` is its rows of `whole`."""
-    ranks = Ranks(group, matrix)
-    with ranks.together():
-        require_tensors(rows=rows, cols=cols)
-        ranks.propose("matrix", matrix, 0, f"wrap_negative {wrap_negative}")
-    return _GatherPairs.apply(matrix, rows, cols, wrap_negative, ranks)
+    with Ranks(group) as ranks:
+        matrix = ranks.take_shard("matrix", matrix)
+        rows = _arguments.indices(ranks.take("rows", rows))
+        cols = _arguments.indices(ranks.take("cols", cols))
+        return _GatherPairs.apply(matrix, rows, cols, bool(wrap_negative), ranks)
 
 
 class _PairLoss(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, shard: Tensor, labels: Tensor, options: _pair_losses.Options, ranks: Ranks
-    ) -> Tensor:
-        x, y = ranks.concatenate(shard), ranks.concatenate(labels)
-        with ranks.together():
-            totals = x.new_empty(4, dtype=torch.float64)
-            _pair_losses.call(options, x, [y], totals=totals, anchors=ranks.mine)
-        loss = x.new_empty((), dtype=loss_dtype(x))
-        _pair_losses.call(options, x, [y], given=ranks.sum(totals), loss=loss)
-        ctx.save_for_backward(x, y, totals)
-        ctx.options, ctx.ranks = options, ranks
-        return loss
+        ctx: Any, shard: Tensor, labels: Tensor, options: PairLoss, wanted: bool, ranks: Ranks
+    ) -> tuple[Tensor, Tensor]:
+        loss, grad, totals = _pair_losses.new_outputs(shard, loss_dtype(shard), wanted)
+        ranks.begin().pair_loss(options, shard, labels, loss, grad if wanted else None, totals)
+        ctx.save_for_backward(shard, grad)
+        ctx.mark_non_differentiable(totals)
+        ctx.ranks = ranks
+        return loss, totals
 
     @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        x, y, totals = ctx.saved_tensors
-        ranks, grad = ctx.ranks, torch.empty_like(x, dtype=accumulator(x.dtype))
-        upstream = ranks.sum(upstream.to(grad.dtype, copy=True))
-        _pair_losses.call(
-            ctx.options, x, [y], upstream=upstream, given=totals, grad=grad, anchors=ranks.mine
-        )
-        # The contrastive gradient of a rank's own rows is already complete.
-        complete = ctx.options.kind == _pair_losses.CONTRASTIVE
-        return grad[slice(*ranks.mine)] if complete else ranks.sum_rows(grad), None, None, None
+    @eager
+    def backward(ctx: Any, upstream: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        shard, grad = ctx.saved_tensors
+        grad = grad * ctx.ranks.sum(upstream, grad.dtype)
+        return final("pair loss", grad, shard, upstream), None, None, None, None
 
 
-def _pair_loss(embeddings: Tensor, labels: Tensor, group: Any, make: Any, *settings: Any) -> Tensor:
-    ranks = Ranks(group, embeddings)
-    with ranks.together():
-        options = make(*settings)
-        require_tensors(embeddings=embeddings, labels=labels)
-        if labels.shape != embeddings.shape[:1] or labels.device != embeddings.device:
-            raise ValueError(
-                f"labels has shape {list(labels.shape)} on {labels.device}; expected "
-                f"{list(embeddings.shape[:1])} on {embeddings.device}."
-            )
-        ranks.propose("embeddings", embeddings, 0, describe("labels", labels, 0), options)
-    return _PairLoss.apply(embeddings, labels, options, ranks)
+@eager
+def _pair_loss(
+    embeddings: Tensor, labels: Tensor, group: Any, make_options: Any, *margins: Number
+) -> Tensor:
+    with Ranks(group) as ranks:
+        embeddings = ranks.take_shard("embeddings", embeddings)
+        labels, options = _arguments.labels(ranks.take("labels", labels)), make_options()
+        wanted = _arguments.learnt(embeddings)
+        loss, totals = _PairLoss.apply(embeddings, labels, options, wanted, ranks)
+    return _pair_losses.with_margins(loss, totals, options, *margins)
 
 
 def contrastive_loss(
@@ -143,14 +151,14 @@ def contrastive_loss(
     labels: Tensor,
     *,
     group: Any = None,
-    pos_margin: float = 0.0,
-    neg_margin: float = 1.0,
+    pos_margin: Number = 0.0,
+    neg_margin: Number = 1.0,
     metric: str = "l2",
     normalize: bool = True,
 ) -> Tensor:
     """`keel.contrastive_loss` of the global batch. Each rank computes only its own anchors."""
-    make = _pair_losses.contrastive_options
-    return _pair_loss(embeddings, labels, group, make, pos_margin, neg_margin, metric, normalize)
+    options = partial(_options.contrastive, pos_margin, neg_margin, metric, normalize)
+    return _pair_loss(embeddings, labels, group, options, pos_margin, neg_margin)
 
 
 def triplet_margin_loss(
@@ -158,106 +166,82 @@ def triplet_margin_loss(
     labels: Tensor,
     *,
     group: Any = None,
-    margin: float = 0.05,
+    margin: Number = 0.05,
     metric: str = "l2",
     normalize: bool = True,
     mining: str = "all",
 ) -> Tensor:
     """`keel.triplet_margin_loss` of the global batch. Each rank computes only its own anchors."""
-    make = _pair_losses.triplet_options
-    return _pair_loss(embeddings, labels, group, make, margin, metric, normalize, mining)
+    options = partial(_options.triplet, margin, metric, normalize, mining)
+    return _pair_loss(embeddings, labels, group, options, margin)
 
 
-class _DataParallel(torch.autograd.Function):
+class _CrossEntropy(torch.autograd.Function):
+    """The backward pass is local, from the global denominators or the ranks' row summaries."""
+
     @staticmethod
     def forward(
         ctx: Any,
         input: Tensor,
         target: Tensor,
         weight: Tensor | None,
-        options: _cross_entropy.Options,
+        options: Softmax,
+        by_class: bool,
         ranks: Ranks,
     ) -> Tensor:
-        ctx.options, ctx.ranks = options, ranks
-        ctx.save_for_backward(input, target, weight)
-        per_row = options.reduction == _cross_entropy.NONE
-        with ranks.together(ranks.mine[0]):
-            if per_row:
-                loss = _cross_entropy.new_loss(input, options.reduction, loss_dtype(input))
-                _cross_entropy.call(options, input, target, weight, loss=loss)
-            else:
-                sums = input.new_empty(2, dtype=accumulator(input.dtype))
-                summing = options._replace(reduction=_cross_entropy.SUM)
-                _cross_entropy.call(
-                    summing, input, target, weight, loss=sums[0], denominator=sums[1]
-                )
-        if per_row:
-            ctx.divisor = None
-            return loss
-        total, ctx.divisor = ranks.sum(sums)
-        mean = options.reduction == _cross_entropy.MEAN
-        return (total / ctx.divisor if mean else total).to(loss_dtype(input), copy=True)
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        input, target, weight = ctx.saved_tensors
-        if ctx.divisor is not None:
-            upstream = ctx.ranks.sum(upstream.to(ctx.divisor.dtype, copy=True))
-        grad = torch.empty_like(input)
-        given = {"upstream": upstream, "divisor": ctx.divisor, "grad": grad}
-        _cross_entropy.call(ctx.options, input, target, weight, **given, muted=True)
-        return grad, None, None, None, None
-
-
-class _VocabParallel(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any,
-        input: Tensor,
-        target: Tensor,
-        weight: Tensor | None,
-        options: _cross_entropy.Options,
-        ranks: Ranks,
-    ) -> Tensor:
-        inputs, ctx.shard = (input, target, weight), (ranks.mine[0], ranks.offsets[-1])
-        with ranks.together():
+        wide, denominator, summaries = accumulator(input.dtype), None, None
+        if by_class:
             rows = torch.Size(_cross_entropy.row_shape(input)).numel()
-            summary = input.new_empty((rows, 5), dtype=accumulator(input.dtype))
-            summarize = options._replace(kind=_cross_entropy.SUMMARIZE)
-            _cross_entropy.call(summarize, *inputs, summaries=summary, shard=ctx.shard)
-        summaries = ranks.stack(summary)
-        ctx.options = options._replace(kind=_cross_entropy.FROM_SUMMARIES)
-        with ranks.together():
-            loss = _cross_entropy.new_loss(input, options.reduction, loss_dtype(input))
-            _cross_entropy.call(
-                ctx.options, *inputs, loss=loss, summaries=summaries, shard=ctx.shard
-            )
-        ctx.save_for_backward(*inputs, summaries)
+            summaries = input.new_empty((ranks.size, rows, 5), dtype=wide)
+        elif options.reduction != "none":
+            denominator = input.new_empty(2, dtype=wide)
+        loss = _cross_entropy.new_loss(input, options.reduction, loss_dtype(input))
+        labels, soft = _cross_entropy.targets(input, target)
+        ctx.classes = ranks.begin().cross_entropy(
+            options, input, labels, soft, weight, loss, denominator, summaries
+        )
+        ctx.save_for_backward(input, labels, soft, weight, denominator, summaries)
+        ctx.options, ctx.ranks = options, ranks
         return loss
 
     @staticmethod
-    @once_differentiable
+    @eager
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        input, target, weight, summaries = ctx.saved_tensors
-        grad = torch.empty_like(input)
-        given = {"upstream": upstream, "grad": grad, "summaries": summaries, "shard": ctx.shard}
-        _cross_entropy.call(ctx.options, input, target, weight, **given, muted=True)
-        return grad, None, None, None, None
+        input, labels, soft, weight, denominator, summaries = ctx.saved_tensors
+        grad = fresh(_cross_entropy.new_gradient(input))
+        total = ctx.ranks.take("the gradient", upstream)
+        if denominator is not None:
+            total = ctx.ranks.sum(total, denominator.dtype)
+        _core.cross_entropy_gradient(
+            begin_muted(input),
+            ctx.options,
+            nll=False,
+            logits=input,
+            labels=labels,
+            soft_targets=soft,
+            weight=weight,
+            grad_logits=grad,
+            grad_loss=total,
+            denominator=denominator,
+            summaries=summaries,
+            first_class=ctx.classes[0],
+            classes=ctx.classes[1],
+        )
+        return final("cross-entropy", grad, input, upstream), None, None, None, None, None
 
 
+@eager
 def _sharded_cross_entropy(
-    axis: int, input: Tensor, target: Tensor, weight: Tensor | None, group: Any, *settings: Any
+    by_class: bool, input: Tensor, target: Tensor, weight: Tensor | None, group: Any, *settings: Any
 ) -> Tensor:
-    ranks = Ranks(group, input)
-    with ranks.together():
-        options = _cross_entropy.make_options(*settings)
-        input = _cross_entropy.check_inputs(input, target, weight)
-        if input.dim() < 2 or target.requires_grad:
-            raise ValueError("expected logits of shape [N, C, ...], and a target without grad.")
-        kind = "soft targets" if target.shape == input.shape else "labels"
-        ranks.propose("logits", input, axis, kind, describe("weight", weight), options)
-    return (_DataParallel, _VocabParallel)[axis].apply(input, target, weight, options, ranks)
+    with Ranks(group) as ranks:
+        input, target = ranks.take_shard("logits", input), ranks.take("target", target)
+        weight = None if weight is None else ranks.take("weight", weight)
+        if _arguments.learnt(target) or _arguments.learnt(weight):
+            raise ValueError("target or weight requires grad, but a sharded loss gives it none.")
+        options = _options.softmax(*settings)
+        input, target, weight, _, options = _cross_entropy.prepare(input, target, weight, options)
+        return _CrossEntropy.apply(input, target, weight, options, by_class, ranks)
 
 
 def cross_entropy(
@@ -274,7 +258,7 @@ def cross_entropy(
 ) -> Tensor:
     """`keel.cross_entropy` of the global batch: a mean divides by the weight of all ranks' rows."""
     settings = (reduction, ignore_index, label_smoothing, softcap, z_loss)
-    return _sharded_cross_entropy(0, input, target, weight, group, *settings)
+    return _sharded_cross_entropy(False, input, target, weight, group, *settings)
 
 
 def vocab_parallel_cross_entropy(
@@ -291,8 +275,8 @@ def vocab_parallel_cross_entropy(
 ) -> Tensor:
     """`keel.cross_entropy` with the classes split between ranks, in rank order.
 
-    Every rank has all labels, and exchanges five values a row. This is model parallelism, so the
-    gradient is that of the one loss, not of the ranks' sum.
+    Every rank has all labels, which must be the same, and exchanges five values a row. This is
+    model parallelism, so the gradient is that of the one loss, not of the ranks' sum.
     """
     settings = (reduction, ignore_index, label_smoothing, softcap, z_loss)
-    return _sharded_cross_entropy(1, local_logits, target, weight, group, *settings)
+    return _sharded_cross_entropy(True, local_logits, target, weight, group, *settings)

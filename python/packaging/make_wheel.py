@@ -51,7 +51,8 @@ def main(output: str, *paths: str) -> None:
     stem = f"keel_kernels-{project['version']}"
     info = f"{stem}.dist-info"
 
-    files = {f"keel/{n}": p.read_bytes() for n, p in inputs.items() if p.parent.name == "keel"}
+    sources = (path for path in paths if "python/keel/" in path)
+    files = {path.rpartition("python/")[2]: Path(path).read_bytes() for path in sources}
     files["keel/py.typed"] = b""
     files["keel/_core.so"] = inputs["_core.so"].read_bytes()
     files |= bundled_libraries(inputs["_core.so"])

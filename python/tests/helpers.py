@@ -42,8 +42,8 @@ FUNCTIONS = {
     "cross_entropy": lambda x, y: keel.cross_entropy(x, y, label_smoothing=0.1),
     "soft_targets": lambda x, y: keel.cross_entropy(x, x.flip(0).sigmoid(), reduction="none"),
     "nll": keel.nll_loss,
-    "correlation": lambda x, y: keel.spatial_correlation_sample(*x.view(2, 1, 2, 3, 4), 2, 3),
-    "stereo": lambda x, y: keel.stereo_correlation(*x.view(2, 1, 2, 3, 4), 3, 2),
+    "correlation": lambda x, y: keel.spatial_correlation_sample(*x.reshape(2, 1, 2, 3, 4), 2, 3),
+    "stereo": lambda x, y: keel.stereo_correlation(*x.reshape(2, 1, 2, 3, 4), 3, 2),
     "gather_pairs": lambda x, y: keel.gather_pairs(x, y, y + 1),
     "gather_rows": keel.gather_rows,
     "distances": lambda x, y: keel.pair_distances(x, x.flip(0), y, y),
@@ -63,10 +63,10 @@ def with_gradient(function, x, y):
     return value.detach(), torch.autograd.grad(value.square().sum(), x)[0]
 
 
-def run_python(*arguments, status=0, **environment):
+def run_python(*arguments, fails=False, **environment):
     """In a new process. Returns what it printed on both streams."""
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"} | environment
     command = [sys.executable, *map(str, arguments)]
     result = subprocess.run(command, capture_output=True, text=True, env=environment, timeout=300)
-    assert result.returncode == status, result.stderr
+    assert (result.returncode != 0) == fails, result.stderr
     return result.stdout + result.stderr

@@ -17,6 +17,7 @@ with() { (cd "$scratch" && PYTHONPATH="$scratch/$1" "${@:2}"); }
 install wheel "$scratch"/keel_kernels-*.whl
 with wheel "$python" -m pytest -q -p no:cacheprovider "$root/python/tests" "$@"
 with wheel "$python" "$root/benchmarks/peers/compare.py" --quick --rounds 1 --svg peers.svg --json peers.json
+with wheel "$python" "$root/benchmarks/peers/guard.py" --quick
 
 # From a virtual environment whose Python, too, is in the temporary folder, which Bazel's sandbox hides.
 cp -a "$(keel_environment bare-python /dev/null python=3.12 pip)" "$scratch/python"
@@ -30,4 +31,4 @@ done
 # The same wheel under an older PyTorch.
 older=$(keel_environment older-python /dev/null python=3.12 pytorch-cpu=2.10 pytest numpy)/bin/python
 with wheel "$older" -m pytest -q -p no:cacheprovider -k "not compiles" \
-  "$root"/python/tests/test_{correlation,cross_entropy,gathers,integration}.py
+  "$root"/python/tests/test_{correlation,cross_entropy,gathers,guard,integration,modes}.py

@@ -3,6 +3,7 @@
 import datetime
 import os
 import time
+from functools import partial
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ import torch.multiprocessing as mp
 from torch.testing import assert_close
 
 import keel
+from keel._collectives import Collectives
 
 ROWS = {1: [17], 2: [13, 4], 3: [6, 0, 11]}
 
@@ -37,6 +39,7 @@ def losses_match_one_process(rank, size, mine, device):
         ("triplet_margin_loss", {}),
         ("triplet_margin_loss", {"mining": "batch_hard"}),
         ("cross_entropy", {"weight": weight, "ignore_index": 1, "label_smoothing": 0.1}),
+        ("cross_entropy", {"weight": weight, "z_loss": 0.1}),
         ("cross_entropy", {"reduction": "sum"}),
     ]:
         model = torch.nn.Linear(5, 6, dtype=torch.float64).to(device)
@@ -67,6 +70,8 @@ def gathers_match_one_process(rank, size, mine, device):
         assert_close(whole, x if root in (None, rank) else x[:0])
         (grad,) = torch.autograd.grad(whole.square().sum(), x)
         assert_close(grad[mine], 2 * x[mine] * (size if root is None else 1))
+    for dtype in (torch.bool, torch.int16, torch.complex64):
+        assert_close(keel.distributed.gather(x.detach().to(dtype)[mine]), x.detach().to(dtype))
     rows, cols = torch.randint(17, (17,)).to(device), torch.randint(3, (17,)).to(device)
     values = keel.distributed.gather_pairs(x[mine], rows[mine], cols[mine])
     assert_close(values, x[rows, cols][mine])
@@ -82,20 +87,33 @@ def errors_reach_every_rank(rank, size, mine, device):
         keel.distributed.cross_entropy(x[mine], bad[mine])
     with pytest.raises(keel.OutOfRangeError, match=rf"\(rank {last}\): cols\[15\] = 4"):
         keel.distributed.gather_pairs(x[mine], y[mine], bad[mine])
-    with pytest.raises(keel.OutOfRangeError, match=rf"\(rank {last}\): labels\[15\] = 20"):
-        keel.distributed.vocab_parallel_cross_entropy(
-            x.T[:1, mine].expand(17, -1), 5 * bad * (rank == last)
-        )
-    with pytest.raises(ValueError, match=rf"rank {last} has embeddings torch.float32 \[\*, 3\]"):
+    by_class = partial(keel.distributed.vocab_parallel_cross_entropy, x.T[:1, mine].expand(17, -1))
+    with pytest.raises(keel.OutOfRangeError, match=r"labels\[15\] = 20") as caught:
+        by_class(5 * bad)
+    assert (caught.value.position, caught.value.value, caught.value.limit) == ((15,), 20, 17)
+    with pytest.raises(ValueError, match=f"labels or weights of rank {last} differ"):
+        by_class(y + 2 * (rank == last))
+    with pytest.raises(ValueError, match=rf"rank {last} has .* embeddings f32 \[\*, 3\]"):
         keel.distributed.contrastive_loss(x[mine, : 3 if rank == last else 4], y[mine])
-    with pytest.raises(ValueError, match=r"rank 1 has logits torch\.float16"):
+    with pytest.raises(ValueError, match=r"rank 1 has .*torch\.float16"):
         keel.distributed.cross_entropy(x[mine].half() if rank == 1 else x[mine], y[mine])
     with pytest.raises(TypeError, match=r"rank 0: .*labels has dtype f32"):
         keel.distributed.cross_entropy(x[mine], y[mine].float() if rank == 0 else y[mine])
     with pytest.raises(ValueError, match=r"rank 0 has .* with grad.* rank 1 has .* without grad"):
         keel.distributed.gather(x[mine].clone().requires_grad_(rank != 1))
-    with pytest.raises(TypeError, match="rank 1: shard is a NoneType"):
-        keel.distributed.gather(None if rank == 1 else x[mine])
+    for odd, error, message in [
+        (None, TypeError, "rank 1: shard is a NoneType"),
+        (x.cpu().to_sparse(), TypeError, "rank 1: shard is a torch.sparse_coo tensor"),
+        (x.to("meta"), ValueError, "rank 1: shard is on meta"),
+        *[(x.cpu(), ValueError, "rank 1 has .* on cpu")] * x.is_cuda,
+    ]:
+        with pytest.raises(error, match=message):
+            keel.distributed.gather(odd if rank == 1 else x[mine])
+    with pytest.raises(TypeError, match=r"rank 1: root is 0\.5"):
+        keel.distributed.gather(x[mine], root=0.5 if rank == 1 else 0)
+    with pytest.warns(RuntimeWarning, match=r"labels\[15\] = 4"), keel.checked("skip"):
+        assert keel.distributed.cross_entropy(x[mine], bad[mine]).isfinite()
+    assert [error.rank for error in keel.faults()] == [last]
     assert_close(
         keel.distributed.cross_entropy(x[mine], y[mine]).item(), 1.3862943611, atol=1e-6, rtol=0
     )
@@ -114,9 +132,9 @@ def everything(*arguments):
 CPUS = [torch.device("cpu")] * 3
 
 
-@pytest.mark.parametrize("size", [1, 2, 3])
-def test_ranks_match_one_process(tmp_path, size):
-    mp.spawn(start, (size, "gloo", CPUS, tmp_path / "store", everything, 120), size)
+@pytest.mark.parametrize(("size", "backend"), [(1, "gloo"), (2, "cpu:gloo,cuda:gloo"), (3, "gloo")])
+def test_ranks_match_one_process(tmp_path, size, backend):
+    mp.spawn(start, (size, backend, CPUS, tmp_path / "store", everything, 120), size)
 
 
 @pytest.mark.streams
@@ -143,3 +161,20 @@ def one_rank_stalls(rank, size, mine, device):
 
 def test_a_lost_rank_raises(tmp_path):
     mp.spawn(start, (2, "gloo", CPUS, tmp_path / "store", one_rank_stalls, 120), 2)
+
+
+def test_the_ranks_agree_through_a_device_that_the_group_decides(monkeypatch):
+    class Ballots:
+        def to(self, device):
+            raise LookupError(device)
+
+    for name in ("get_rank", "get_world_size"):
+        monkeypatch.setattr(dist, name, lambda group: 1)
+    for config, device in [
+        ("cpu:gloo,cuda:nccl", "cpu"),
+        ("cuda:nccl", "cuda"),
+        ("cpu:gloo", "cpu"),
+    ]:
+        monkeypatch.setattr(dist, "get_backend_config", lambda group, config=config: config)
+        with pytest.raises(LookupError, match=device):
+            Collectives(None).share_ballots(Ballots())

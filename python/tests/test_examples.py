@@ -20,8 +20,8 @@ def test_stereo_disparity(tmp_path):
 
 def test_train_digits():
     text = run_python(ROOT / "examples/train_digits.py")
-    assert "labels[700] = 10" in text
-    assert len(re.findall(r"step 10 skipped: .*labels\[60\] = 10", text)) == 5
+    assert "sample 700 has the label 10" in text
+    assert len(re.findall(r"epoch \d skipped sample 700, at .*train_digits\.py:\d+", text)) == 5
     assert int(re.search(r"digits: (\d+)%", text)[1]) >= 80
 
 

@@ -36,3 +36,24 @@ def test_an_empty_batch_has_no_loss(device):
     loss.backward()
     assert loss.item() == 0
     assert x.grad.shape == (0, 4)
+
+
+@pytest.mark.parametrize(
+    "dtype", [torch.uint8, torch.int8, torch.int16, torch.uint16, torch.uint64]
+)
+def test_indices_of_any_integer_type(device, dtype):
+    x, i = torch.randn(4, 5, device=device), torch.tensor([3, 0, 2], device=device)
+    narrow = i.to(dtype)
+    assert torch.equal(keel.gather_pairs(x, narrow, narrow), x[i, i])
+    assert torch.equal(keel.gather_rows(x, narrow), x[i])
+    assert torch.equal(
+        keel.pair_distances(x, x, narrow, i.flip(0)), keel.pair_distances(x, x, i, i.flip(0))
+    )
+    assert keel.triplet_margin_loss_from_triplets(x, [narrow] * 3).item() == pytest.approx(0.05)
+
+
+def test_a_lookup_of_rows_is_not_blamed_on_sharding(device):
+    with pytest.raises(keel.OutOfRangeError, match=r"rows\[0\] = 50") as caught:
+        keel.gather_rows(torch.zeros(50, 4, device=device), torch.tensor([50], device=device))
+        keel.check()
+    assert "batch" not in str(caught.value)

@@ -34,16 +34,18 @@ def test_the_simulator_shows_a_missing_dependency(gpu, simulator):
     assert torch.equal(rows.cpu(), x[y].cpu())
 
 
+AN_OVERRUN = """
+import torch, keel
+x, y = torch.zeros(6, 8, device="cuda:1"), torch.arange(6, device="cuda:1")
+x.untyped_storage().resize_(64)
+keel.cross_entropy(x, y)
+"""
+
+
 def test_the_simulator_shows_unwritten_results_and_overruns(gpu, simulator):
     torch.empty(3, device=gpu).sum()
     assert simulator.take_violations() == ["aten.sum.dim_IntList read uninitialised memory"]
-    x, y = sample(gpu)
-    short = x.detach().clone()
-    short.untyped_storage().resize_(64)
-    keel.cross_entropy(short, y)
-    with pytest.raises(RuntimeError, match="illegal memory access"):
-        torch.cuda.synchronize(gpu)
-    assert "out of bounds" in simulator.take_violations()[0]
+    assert "out of bounds" in run_python("-c", AN_OVERRUN, fails=True)
 
 
 @pytest.mark.streams

@@ -1,7 +1,10 @@
 """How the operations fit into PyTorch: autograd, autocast, compilation, graphs, threads, forks."""
 
 import multiprocessing
+import signal
 import threading
+import time
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -10,7 +13,7 @@ from helpers import FUNCTIONS, every_function, sample, with_gradient
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import keel
-from keel import _context, _core
+from keel import _core
 
 
 @every_function
@@ -53,36 +56,27 @@ def test_plain_calls_skip_the_dispatcher_and_give_the_same(device, function):
 
 
 @every_function
-def test_lazily_negated_and_meta_tensors(function):
-    x, y = sample("cpu")
-    torch.testing.assert_close(function(torch._neg_view(x), y), function(-x, y))
-    assert function(x.to("meta"), y.to("meta")).shape == function(x, y).shape
+def test_second_derivatives(device, function):
+    x, y = sample(device, torch.float64)
+    if function in [FUNCTIONS[name] for name in ("distances", "contrastive", "triplet")]:
+        (grad,) = torch.autograd.grad(function(x, y).sum(), x, create_graph=True)
+        with pytest.raises(NotImplementedError, match=r"Keel's \w+ has no second derivative"):
+            (grad.square().sum() + x.sum()).backward()
+    else:
+        assert torch.autograd.gradgradcheck(function, (x, y), fast_mode=device.type == "cuda")
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")
-@pytest.mark.parametrize(
-    "function",
-    [*FUNCTIONS.values(), lambda x, y: keel.cross_entropy(2 * x, y, inplace_backward=True)],
-    ids=[*FUNCTIONS, "in_place"],
-)
-def test_derivatives_that_keel_lacks_raise(function):
-    x, y = sample("cpu")
-    with pytest.raises(NotImplementedError, match="forward-mode"):
-        torch.func.jvp(lambda x: function(x, y), (x,), (x,))
-    (grad,) = torch.autograd.grad(function(x, y).square().sum(), x, create_graph=True)
-    with pytest.raises(RuntimeError, match="no autograd formula"):
-        (grad.square().sum() + x.sum()).backward()
-
-
-@every_function
-def test_an_exported_call_can_be_differentiated(function):
-    class Model(torch.nn.Module):
-        def forward(self, x, y):
-            return function(x, y)
-
-    x, y = sample("cpu")
-    exported = torch.export.export(Model(), (x.detach(), y)).module()
-    torch.testing.assert_close(with_gradient(exported, x, y), with_gradient(function, x, y))
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+@pytest.mark.parametrize("shape", [(5,), (4, 5), (2, 5, 3)])
+def test_second_derivatives_of_every_option_of_cross_entropy(shape, reduction):
+    x, q = (torch.rand(shape, dtype=torch.float64, requires_grad=True) for _ in range(2))
+    y, weight = torch.randint(5, (shape[:1] + shape[2:])[: len(shape) - 1]), torch.rand(5).double()
+    y.view(-1)[1:2] = -100
+    options = {"weight": weight, "reduction": reduction}
+    assert torch.autograd.gradgradcheck(partial(keel.nll_loss, **options), (x, y))
+    loss = partial(keel.cross_entropy, **options, label_smoothing=0.2, softcap=1.5, z_loss=0.1)
+    for target in (y, q):
+        assert torch.autograd.gradgradcheck(loss, (x, target))
 
 
 @pytest.mark.parametrize("name", ["cross_entropy", "correlation", "distances", "contrastive"])
@@ -122,8 +116,8 @@ def test_a_gradient_in_place_of_a_view_reaches_the_model_without_a_copy(device):
 
 
 def test_opcheck_of_lists(device):
-    for triplets in (False, True):
-        torch.library.opcheck(torch.ops.keel.enumerate, (sample(device)[1], triplets))
+    for op in (torch.ops.keel.all_pairs, torch.ops.keel.all_triplets):
+        torch.library.opcheck(op, (sample(device)[1],))
 
 
 @pytest.mark.real
@@ -151,24 +145,32 @@ def test_autocast(device):
     assert x.grad.abs().sum() > 0
 
 
-def test_workspace_comes_from_the_allocator_given():
-    """GPUs get PyTorch's allocator through this same bridge."""
-    x, y = sample("cpu")
-    loss, sizes = torch.empty(()), []
+def test_a_long_call_runs_signal_handlers_and_stops_if_one_raises():
+    x, y, seen = torch.randn(20000, 8), torch.arange(20000) % 2, []  # Minutes of triplets.
 
-    def allocate(size):
-        sizes.append(size)
-        if len(sizes) == 1:
-            raise torch.OutOfMemoryError("no room")
-        return _context._allocate(x.device, size)
+    def handler(*_):
+        seen.append(keel.contrastive_loss(x[:4], y[:4]))
+        raise KeyboardInterrupt
 
-    context = _core.Context(-1, 0, 1, 0, allocate)
-    tensors = [_context.view(t) for t in (x.detach(), y, *[None] * 6, loss, None, None)]
-    with pytest.raises(torch.OutOfMemoryError, match="no room"):
-        _core.pair_loss(context, False, tensors, 2, 0.0, 1.0, 0, True, 0, -1)
-    _core.pair_loss(context, False, tensors, 2, 0.0, 1.0, 0, True, 0, -1)
-    assert loss == keel.contrastive_loss(x, y)
-    assert len(sizes) == 2  # Small pieces share a block.
+    before = signal.signal(signal.SIGALRM, handler)
+    signal.setitimer(signal.ITIMER_REAL, 0.2)
+    start = time.monotonic()
+    with pytest.raises(KeyboardInterrupt):
+        keel.triplet_margin_loss(x.repeat(4, 1), y.repeat(4))
+    signal.signal(signal.SIGALRM, before)
+    assert time.monotonic() - start < 30
+    assert seen == [keel.contrastive_loss(x[:4], y[:4])]
+
+
+def resident_megabytes():
+    return int(Path("/proc/self/statm").read_text().split()[1]) * 4096 / 2**20
+
+
+def test_workspace_is_kept_only_up_to_its_cap():
+    x, y = torch.randn(64, 1 << 20), torch.arange(64)
+    before = resident_megabytes()
+    keel.contrastive_loss(x, y)  # Three times 256 MiB.
+    assert resident_megabytes() - before < 128 + 32
 
 
 def large_loss():
@@ -191,11 +193,10 @@ def test_releases_the_gil():
     x, y = torch.randn(4096, 256), torch.arange(4096)
     # Views that the kernel writes first and last. Python can only see them differ without the GIL.
     out = torch.zeros(4096, 256)
-    tensors = [_context.view(t) for t in (x, y, None, out)]
-    context, flat = _core.Context(-1, 0, 1, 0, None), out.numpy().reshape(-1)
+    call, flat = _core.Call(_core.Context(threads=1)), out.numpy().reshape(-1)
     for _ in range(500):
         flat[0] = flat[-1] = 0
-        arguments = (context, False, tensors, False, False, 0, -1)
+        arguments = (call, x, y, None, out, False)
         worker = threading.Thread(target=_core.gather, args=arguments)
         worker.start()
         halfway = False

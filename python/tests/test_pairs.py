@@ -79,3 +79,37 @@ def test_losses_agree_with_the_peer(device, metric, normalize, labels):
     for dtype in TOLERANCES:
         for ours, theirs in cases:
             assert_agrees(ours, theirs, [torch.randn(len(labels), 12) / 3], dtype, device)
+
+
+@pytest.mark.parametrize("metric", METRICS)
+def test_learnt_margins_get_their_gradients(device, metric):
+    x, y = (
+        torch.randn(12, 5, dtype=torch.float64, device=device),
+        torch.arange(12, device=device) % 3,
+    )
+    margins = [
+        torch.tensor(m, dtype=x.dtype, device=device, requires_grad=True) for m in (0.3, [0.9])
+    ]
+    for loss in (
+        lambda a, b: keel.contrastive_loss(x, y, pos_margin=a, neg_margin=b, metric=metric),
+        lambda a, b: keel.triplet_margin_loss(x, y, margin=a * b, metric=metric),
+        lambda a, b: keel.contrastive_loss(x, y, pos_margin=a + 9, neg_margin=b - 9, metric=metric),
+    ):
+        assert torch.autograd.gradcheck(loss, margins)
+
+
+def test_rows_whose_squares_overflow_are_normalised(device):
+    x, y = torch.tensor([[3e19, 0], [0, 4e19]], device=device), torch.tensor([0, 0], device=device)
+    assert keel.contrastive_loss(x, y).item() == pytest.approx(2**0.5)
+    assert keel.contrastive_loss(x.double() * 1e280, y).item() == pytest.approx(2**0.5)
+
+
+@pytest.mark.parametrize("noise", [0.02, 0.3])
+def test_wide_clustered_rows_are_summed_in_blocks(device, noise):
+    y = torch.arange(8) % 2
+    x = (torch.randn(2, 65536).sign()[y] + noise * torch.randn(8, 65536).sign()).float()
+    got, want = (
+        keel.contrastive_loss(x.to(device), y.to(device)),
+        losses.ContrastiveLoss()(x.double(), y),
+    )
+    assert got.item() == pytest.approx(want.item(), rel=1e-5)

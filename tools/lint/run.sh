@@ -13,11 +13,25 @@ mapfile -t cpp < <(tracked '*.cc' '*.h' '*.cu' '*.cuh')
 mapfile -t starlark < <(tracked '*.bazel' '*.bzl' '*WORKSPACE')
 mapfile -t shell < <(tracked '*.sh' bazelw .ci/run)
 
+scratch=$(mktemp -d)
+trap 'rm -rf "$scratch"' EXIT
+
+# Writes the extension's type stubs to the scratch folder.
+stubs() {
+  ./bazelw build //python:_core.so
+  PYTHONPATH=bazel-bin/python "$python" -m nanobind.stubgen --quiet --module _core --output-file "$scratch/_core.pyi"
+  sed -i '1i # Made from python/binding by tools/lint/run.sh --fix.\n' "$scratch/_core.pyi"
+  lint ruff check --quiet --config pyproject.toml --select I --fix "$scratch/_core.pyi"
+  lint ruff format --quiet --config pyproject.toml "$scratch/_core.pyi"
+}
+
 if [[ ${1:-} == --fix ]]; then
   lint clang-format -i "${cpp[@]}"
   lint buildifier -lint=fix "${starlark[@]}"
   lint ruff format
   lint ruff check --fix
+  stubs
+  cp "$scratch/_core.pyi" python/keel
   exit
 fi
 
@@ -26,10 +40,10 @@ lint buildifier -mode=check -lint=warn "${starlark[@]}"
 lint shellcheck -x "${shell[@]}"
 lint ruff format --check
 lint ruff check
+stubs
+diff python/keel/_core.pyi "$scratch/_core.pyi"
 "$python" -m mypy
 
-scratch=$(mktemp -d)
-trap 'rm -rf "$scratch"' EXIT
 ./bazelw query 'kind("cc_.* rule", //...)' --output=xml >"$scratch/targets.xml"
 "$python" tools/lint/check_deps.py "$scratch/targets.xml"
 

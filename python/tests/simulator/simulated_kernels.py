@@ -85,7 +85,7 @@ CPU = torch.device("cpu")
 
 
 def _invoke(op, args, kwargs):
-    # A Python kernel gets numbers where the dispatcher had wrapped them, which the overload refuses.
+    # A Python kernel gets numbers where the dispatcher had wrapped them. An overload refuses those.
     pairs = zip(op._schema.arguments, args, strict=False)
     numbers = any(str(a.type) == "Tensor" and not isinstance(x, torch.Tensor) for a, x in pairs)
     return (op.overloadpacket if numbers else op)(*args, **kwargs)

@@ -1,0 +1,125 @@
+#include "kernels/pair_gather/pair_gather.h"
+
+#include <nanobind/stl/pair.h>
+
+#include "guards/status_macros.h"
+#include "kernels/pair_gather/all_pairs.h"
+#include "kernels/pair_gather/pair_distances.h"
+#include "python/binding/context.h"
+#include "python/binding/module.h"
+#include "python/binding/options.h"
+
+namespace keel::python {
+namespace {
+
+using namespace nb::literals;  // NOLINT(google-build-using-namespace)
+
+// Without `cols`, these take whole rows.
+void Gather(const Call& call, Tensor matrix, Tensor rows, Tensor cols, Tensor values,
+            bool wrap_negative) {
+  const TensorView from = KEEL_VIEW(matrix), to = KEEL_VIEW(values);
+  const IndexPairs pairs{KEEL_VIEW(rows), KEEL_VIEW(cols)};
+  call.Run([&](Context& c) {
+    return pairs.cols.present() ? GatherPairs(c, from, pairs, to, {wrap_negative})
+                                : GatherRows(c, from, pairs.rows, to, {wrap_negative});
+  });
+}
+
+void GatherBackward(const Call& call, Tensor grad_values, Tensor rows, Tensor cols,
+                    Tensor grad_matrix, bool wrap_negative) {
+  const TensorView from = KEEL_VIEW(grad_values), to = KEEL_VIEW(grad_matrix);
+  const IndexPairs pairs{KEEL_VIEW(rows), KEEL_VIEW(cols)};
+  call.Run([&](Context& c) {
+    return pairs.cols.present() ? GatherPairsBackward(c, pairs, from, to, {wrap_negative})
+                                : GatherRowsBackward(c, pairs.rows, from, to, {wrap_negative});
+  });
+}
+
+template <auto kCount>
+auto Count(const Call& call, Tensor labels) {
+  const TensorView view = KEEL_VIEW(labels);
+  decltype(kCount(std::declval<Context&>(), view)) count;
+  call.Run([&](Context& c) { return (count = kCount(c, view)).status(); });
+  return ValueOrRaise(count);
+}
+
+// Triplets have no `negative_anchors`.
+void List(const Call& call, Tensor labels, Tensor anchors, Tensor positives, Tensor negatives,
+          Tensor negative_anchors) {
+  const TensorView view = KEEL_VIEW(labels);
+  const PairLists pairs{KEEL_VIEW(anchors), KEEL_VIEW(positives), KEEL_VIEW(negative_anchors),
+                        KEEL_VIEW(negatives)};
+  call.Run([&](Context& c) {
+    return pairs.negative_anchors.present()
+               ? AllPairs(c, view, pairs)
+               : AllTriplets(c, view, {pairs.positive_anchors, pairs.positives, pairs.negatives});
+  });
+}
+
+void Distances(const Call& call, Tensor query, Tensor ref, Tensor rows, Tensor cols,
+               std::string_view metric, bool normalize, Tensor values) {
+  const PairDistanceInputs in{KEEL_VIEW(query), KEEL_VIEW(ref), {KEEL_VIEW(rows), KEEL_VIEW(cols)}};
+  const TensorView out = KEEL_VIEW(values);
+  call.Run([&](Context& c) { return PairDistances(c, in, out, Distance(metric, normalize)); });
+}
+
+void DistancesBackward(const Call& call, Tensor query, Tensor ref, Tensor rows, Tensor cols,
+                       std::string_view metric, bool normalize, Tensor grad_values,
+                       Tensor grad_query, Tensor grad_ref) {
+  const PairDistanceInputs in{KEEL_VIEW(query), KEEL_VIEW(ref), {KEEL_VIEW(rows), KEEL_VIEW(cols)}};
+  const TensorView upstream = KEEL_VIEW(grad_values), first = KEEL_VIEW(grad_query),
+                   second = KEEL_VIEW(grad_ref);
+  call.Run([&](Context& c) {
+    return PairDistancesBackward(c, in, upstream, {first, second}, Distance(metric, normalize));
+  });
+}
+
+void PairLoss(const Call& call, const PairLossTuple& options, Tensor embeddings, Tensor labels,
+              Tensor anchors, Tensor positives, Tensor negative_anchors, Tensor negatives,
+              Tensor loss, Tensor grad_embeddings, Tensor totals) {
+  PairLossInputs in{KEEL_VIEW(embeddings), KEEL_VIEW(labels)};
+  const PairLists lists{KEEL_VIEW(anchors), KEEL_VIEW(positives), KEEL_VIEW(negative_anchors),
+                        KEEL_VIEW(negatives)};
+  const PairLossOutputs out{KEEL_VIEW(loss), KEEL_VIEW(grad_embeddings), KEEL_VIEW(totals)};
+  call.Run([&](Context& c) {
+    return WithPairLoss(
+        options,
+        [&](const ContrastiveOptions& o) {
+          in.pairs = lists;
+          return ContrastiveLoss(c, in, out, o);
+        },
+        [&](const TripletOptions& o) {
+          in.triplets = {lists.positive_anchors, lists.positives, lists.negatives};
+          return TripletMarginLoss(c, in, out, o);
+        });
+  });
+}
+
+}  // namespace
+
+void BindPairGather(nb::module_& module) {
+  module.def("gather", Gather, "call"_a, "matrix"_a, "rows"_a, "cols"_a.none(), "values"_a,
+             "wrap_negative"_a);
+  module.def("gather_backward", GatherBackward, "call"_a, "grad_values"_a, "rows"_a,
+             "cols"_a.none(), "grad_matrix"_a, "wrap_negative"_a);
+  module.def(
+      "count_pairs",
+      [](const Call& call, Tensor labels) {
+        const PairCounts counts = Count<CountPairs>(call, labels);
+        return std::pair(counts.positive, counts.negative);
+      },
+      "call"_a, "labels"_a);
+  module.def("count_triplets", Count<CountTriplets>, "call"_a, "labels"_a);
+  module.def("list_by_label", List, "call"_a, "labels"_a, "anchors"_a, "positives"_a, "negatives"_a,
+             Optional("negative_anchors"));
+  module.def("pair_distances", Distances, "call"_a, "query"_a, "ref"_a, "rows"_a, "cols"_a,
+             "metric"_a, "normalize"_a, "values"_a);
+  module.def("pair_distances_backward", DistancesBackward, "call"_a, "query"_a, "ref"_a, "rows"_a,
+             "cols"_a, "metric"_a, "normalize"_a, "grad_values"_a, "grad_query"_a.none(),
+             "grad_ref"_a.none());
+  module.def("pair_loss", PairLoss, "call"_a, "options"_a, "embeddings"_a, "labels"_a.none(),
+             "anchors"_a.none(), "positives"_a.none(), "negative_anchors"_a.none(),
+             "negatives"_a.none(), "loss"_a, "grad_embeddings"_a.none(), "totals"_a);
+}
+
+}  // namespace keel::python

@@ -1,0 +1,76 @@
+"""python -m keel run [--on-bad=raise|skip] (script.py | -m module) ARGS...
+python -m keel devices
+"""
+
+import argparse
+import os
+import runpy
+import sys
+
+import keel
+from keel import _core
+
+_LAUNCHERS = ("torch.distributed.run", "torch.distributed.launch", "torchrun")
+
+
+def _run(parser: argparse.ArgumentParser, on_bad: str, module: bool, command: list[str]) -> None:
+    if not command:
+        parser.error("expected a script, or -m and a module")
+    program = command[0]
+    if os.path.basename(program) in _LAUNCHERS:
+        parser.error(
+            "torchrun's processes would not be guarded. Put it first: "
+            "torchrun --nproc-per-node 2 -m keel run train.py"
+        )
+    if not module and not os.path.exists(program):
+        parser.error(f"there is no file {program!r}")
+    sys.argv = command
+    try:
+        with keel.checked(on_bad):
+            if module:
+                runpy.run_module(program, run_name="__main__", alter_sys=True)
+            else:
+                sys.path[: 0 if sys.flags.safe_path else 1] = [
+                    os.path.dirname(os.path.realpath(program))
+                ]
+                runpy.run_path(os.path.abspath(program), run_name="__main__")
+    finally:
+        if on_bad == "skip" and (errors := keel.faults()):
+            print(f"keel: bad values were skipped in {len(errors)} calls:", file=sys.stderr)
+            print(*dict.fromkeys(map(str, errors)), sep="\n", file=sys.stderr)
+
+
+def _devices() -> int:
+    for gpu in keel.devices():
+        smi = "" if gpu.smi_index is None else f"smi:{gpu.smi_index}"
+        print(
+            f"cuda:{gpu.ordinal:<2} {smi:6} {gpu.pci_id} {gpu.uuid} {gpu.name}, "
+            f"{gpu.memory_bytes / 2**30:.1f} GiB, sm_{gpu.compute_capability}, "
+            f"peers {','.join(map(str, gpu.peers)) or 'none'}"
+        )
+    try:
+        results = _core.check_gpus()
+    except (RuntimeError, ValueError) as error:
+        print(error)
+        return 1
+    for subject, failure in results:
+        print(f"{subject:18} {'ok' if failure is None else f'FAILED: {failure}'}")
+    return int(any(failure is not None for _, failure in results))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m keel")
+    commands = parser.add_subparsers(dest="action", required=True)
+    run = commands.add_parser("run", help="run an unedited program inside keel.checked()")
+    run.add_argument("--on-bad", choices=["raise", "skip"], default="raise")
+    run.add_argument("-m", dest="module", action="store_true", help="the program is a module")
+    run.add_argument("command", nargs=argparse.REMAINDER, metavar="PROGRAM ARGS...")
+    commands.add_parser("devices", help="list the GPUs, and check each and the copies between them")
+    flags = parser.parse_args()
+    if flags.action == "devices":
+        sys.exit(_devices())
+    _run(run, flags.on_bad, flags.module, flags.command)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,97 @@
+"""Checks and converts what the user passes, with errors that name the argument."""
+
+import operator
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+
+_NARROW_INDICES = {torch.int8: torch.int32, torch.int16: torch.int32, torch.uint16: torch.int32}
+_NARROW_INDICES |= {torch.uint8: torch.int32, torch.uint32: torch.int64}
+
+
+def require_tensors(**arguments: object) -> None:
+    for name, value in arguments.items():
+        if not isinstance(value, Tensor):
+            raise TypeError(f"{name} is a {type(value).__name__}; expected a tensor.")
+
+
+def require_dense(name: str, tensor: Tensor) -> None:
+    if tensor.layout != torch.strided or tensor.is_nested:
+        kind = "nested" if tensor.is_nested else tensor.layout
+        raise TypeError(f"{name} is a {kind} tensor; expected a dense one.")
+
+
+def choice(name: str, value: str, choices: tuple[str, ...]) -> str:
+    if value not in choices:
+        raise ValueError(f"{name} is {value!r}; expected one of {choices}.")
+    return value
+
+
+def integer(name: str, value: Any) -> int:
+    if type(value) is not int:
+        if isinstance(value, torch.SymInt):
+            return cast(int, value)
+        try:
+            value = operator.index(value)
+        except TypeError:
+            raise TypeError(f"{name} is {value!r}; expected an integer.") from None
+    if not -(2**63) <= value < 2**63:
+        raise ValueError(f"{name} is {value}; expected an integer of 64 bits.")
+    return value
+
+
+def learnt(value: object) -> bool:
+    """Whether an option is a tensor that needs a gradient."""
+    return isinstance(value, Tensor) and value.requires_grad and torch.is_grad_enabled()
+
+
+def number(name: str, value: Any) -> float:
+    if type(value) is float or isinstance(value, torch.SymFloat):
+        return cast(float, value)
+    if learnt(value):
+        raise ValueError(f"{name} requires grad, but the result is not differentiable by it.")
+    if isinstance(value, Tensor):
+        return float(scalar(name, value).detach())
+    if not isinstance(value, int) and not hasattr(value, "__float__"):
+        raise TypeError(f"{name} is {value!r}; expected a number.")
+    try:
+        return float(value)
+    except OverflowError:
+        raise ValueError(f"{name} is too large; expected a finite number.") from None
+
+
+def scalar(name: str, tensor: Tensor) -> Tensor:
+    if tensor.numel() != 1:
+        raise ValueError(f"{name} has shape {list(tensor.shape)}; expected one number.")
+    return tensor.reshape(())
+
+
+def indices(tensor: Tensor) -> Tensor:
+    """Any integers as int32 or int64, which the kernels read."""
+    dtype = tensor.dtype
+    if dtype is torch.uint64:  # What does not fit stays out of range, and does not turn negative.
+        signed = tensor.view(torch.int64)
+        return signed.masked_fill(signed < 0, 2**63 - 1)
+    return tensor.to(_NARROW_INDICES[dtype]) if dtype in _NARROW_INDICES else tensor
+
+
+def labels(tensor: Tensor) -> Tensor:
+    """The same, but labels are read as uint8 too."""
+    return tensor if tensor.dtype in (torch.int64, torch.uint8) else indices(tensor)
+
+
+def accumulator(dtype: torch.dtype) -> torch.dtype:
+    return dtype if dtype == torch.float64 else torch.float32
+
+
+def autocasts(tensor: Tensor) -> bool:
+    if tensor.is_cuda:
+        return torch.is_autocast_enabled("cuda")
+    return tensor.is_cpu and torch.is_autocast_enabled("cpu")
+
+
+def loss_dtype(tensor: Tensor) -> torch.dtype:
+    """Under autocast a loss is float32, as PyTorch's are, but its input needs no copy."""
+    dtype = tensor.dtype
+    return torch.float32 if dtype.itemsize == 2 and autocasts(tensor) else dtype

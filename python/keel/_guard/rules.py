@@ -1,0 +1,243 @@
+"""The guarded operations: which argument indexes what, and what "skip" gives for a bad index.
+
+Arguments are those of each operation's schema. The dispatcher leaves out those at their defaults.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from keel._core import Interval
+from keel._guard.kernels import Call, Rule
+
+RULES: list[Rule] = []
+MEAN = 1  # Of ATen's reductions.
+
+
+def _rule(operation: str, *overloads: str, lookup: bool = False) -> Callable[[Any], Any]:
+    def add(function: Any) -> Any:
+        RULES.append(Rule(operation, overloads, function, lookup))
+        return function
+
+    return add
+
+
+def _with_defaults(given: tuple[Any, ...], *defaults: object) -> tuple[Any, ...]:
+    return given + defaults[len(given) :]
+
+
+def _zeroed(result: Tensor, bad: Tensor | None, before: int = 0, after: int = 0) -> Tensor:
+    """The result's axes are `before` others, those of `bad`, and `after` others."""
+    if bad is None:
+        return result
+    mask = bad.to(result.device).reshape((1,) * before + bad.shape + (1,) * after)
+    return result.masked_fill_(mask if result.dim() else mask.reshape(()), 0)
+
+
+# Labels
+
+
+@_rule("cross_entropy", "cross_entropy_loss", lookup=True)
+@_rule("nll_loss", "nll_loss_nd", "nll_loss_forward", "nll_loss2d_forward", lookup=True)
+def _loss(call: Call, input: Tensor, target: Tensor, *rest: Any) -> Any:
+    _, reduction, ignore_index, *_ = _with_defaults(rest, None, MEAN, -100)
+    axis = min(input.dim() - 1, 1)
+    target, bad = call.clean("target", target, input, axis, ignore_index=ignore_index)
+    result = call.run(input, target, *rest)
+    if bad is None or reduction != MEAN:
+        return result
+    # A mean over nothing is NaN, which skipping must not cause.
+    empty = bad.any() & (target == ignore_index).all()
+    if isinstance(result, tuple):
+        return result[0].masked_fill(empty, 0), *result[1:]
+    return result.masked_fill(empty, 0)
+
+
+# These matter only if autograd saved labels or tokens that were not cleaned.
+
+
+@_rule("nll_loss_backward", "nll_loss_backward", "nll_loss2d_backward")
+def _loss_backward(call: Call, grad: Tensor, input: Tensor, target: Tensor, *rest: Any) -> Any:
+    call.require("target", target, input, min(input.dim() - 1, 1), ignore_index=rest[2])
+    return call.run(grad, input, target, *rest)
+
+
+@_rule("embedding_backward", "embedding_dense_backward")
+def _embedding_backward(call: Call, grad: Tensor, indices: Tensor, rows: int, *rest: Any) -> Any:
+    call.require("input", indices, grad.new_empty(()).expand(rows, grad.shape[-1]), 0)
+    return call.run(grad, indices, rows, *rest)
+
+
+# Lookups
+
+
+@_rule("embedding", "embedding", lookup=True)
+def _embedding(call: Call, weight: Tensor, indices: Tensor, *rest: Any) -> Tensor:
+    indices, bad = call.clean("input", indices, weight, 0)
+    return _zeroed(call.run(weight, indices, *rest), bad, after=1)
+
+
+@_rule("embedding", "embedding_renorm_")
+def _renormalize(call: Call, weight: Tensor, indices: Tensor, *rest: Any) -> Tensor:
+    """It comes before the lookup, for max_norm. When skipping, the lookup reports the fault."""
+    if not call.skips or not len(weight):
+        call.require("input", indices, weight, 0)
+    elif indices.numel():
+        # A bad index becomes a good one of this batch, if there is any.
+        good = (indices >= 0) & (indices < len(weight))
+        indices = torch.where(good, indices, (indices * good).max())
+    return call.run(weight, indices, *rest)
+
+
+@_rule("embedding_bag", "embedding_bag", "embedding_bag.padding_idx", lookup=True)
+def _bags(call: Call, weight: Tensor, indices: Tensor, offsets: Tensor, *rest: Any) -> Any:
+    indices, bad = call.clean("input", indices, weight, 0)
+    if not call.skips:
+        call.require("offsets", offsets, indices, 0, indices.numel() + 1)
+    if bad is None or indices.dim() != 1:
+        return call.run(weight, indices, offsets, *rest)
+    # Bad entries move behind the others, into one more bag, which is dropped.
+    scale, mode, sparse, weights, closed, *padding = _with_defaults(
+        rest, False, 0, False, None, False
+    )
+    order = bad.to(torch.uint8).argsort(stable=True)
+    kept_before = torch.nn.functional.pad((~bad).cumsum(0), (1, 0))
+    starts = kept_before[offsets]
+    starts = torch.cat([starts, starts.new_full((1,), len(bad)) if closed else kept_before[-1:]])
+    weights = None if weights is None else weights[order]
+    bags, *others = call.run(
+        weight,
+        indices[order],
+        starts.to(offsets.dtype),
+        scale,
+        mode,
+        sparse,
+        weights,
+        closed,
+        *padding,
+    )
+    return bags[:-1], *others
+
+
+@_rule("index_select", "index_select", "index_select.out", lookup=True)
+def _select(call: Call, input: Tensor, dim: int, index: Tensor, **out: Tensor) -> Tensor:
+    index, bad = call.clean("index", index, input, dim)
+    result = call.run(input, dim, index, **out)
+    after = max(input.dim() - dim % max(input.dim(), 1) - 1, 0)
+    return _zeroed(result, bad if bad is None else bad.reshape(-1), after=after)
+
+
+@_rule("gather", "gather", "gather.out", lookup=True)
+def _gather(call: Call, input: Tensor, dim: int, index: Tensor, **options: Any) -> Tensor:
+    index, bad = call.clean("index", index, input, dim)
+    return _zeroed(call.run(input, dim, index, **options), bad)
+
+
+def _flat(input: Tensor) -> Tensor:
+    """Stands for it as one axis, without memory."""
+    return torch.empty(input.numel(), device="meta")
+
+
+@_rule("take", "take", "take.out", lookup=True)
+def _take(call: Call, input: Tensor, index: Tensor, **out: Tensor) -> Tensor:
+    index, bad = call.clean("index", index, _flat(input), 0, wrap_negative=True)
+    return _zeroed(call.run(input, index, **out), bad)
+
+
+def _is_mask(index: Tensor) -> bool:
+    return index.dtype in (torch.bool, torch.uint8)
+
+
+def _axes(indices: Sequence[Tensor | None]) -> list[tuple[int, int, Tensor]]:
+    """Each integer index's place in the list, and its axis. None is checked if one is empty."""
+    found, axis = [], 0
+    for place, index in enumerate(indices):
+        if index is not None and not _is_mask(index):
+            found.append((place, axis, index))
+        axis += index.dim() if index is not None and _is_mask(index) else 1
+    return found if all(index.numel() for _, _, index in found) else []
+
+
+@_rule("index", "index.Tensor", "index.Tensor_out", lookup=True)
+def _index(call: Call, input: Tensor, indices: list[Tensor | None], **out: Tensor) -> Tensor:
+    indices, masks = list(indices), []
+    for place, axis, index in _axes(indices):
+        indices[place], bad = call.clean("indices", index, input, axis, wrap_negative=True)
+        masks += [] if bad is None else [bad]
+    result = call.run(input, indices, **out)
+    if not masks:
+        return result
+    # The indices' broadcast shape stands where they did if they are adjacent, and otherwise first.
+    given = {place: index for place, index in enumerate(indices) if index is not None}
+    rank = max(1 if _is_mask(index) else index.dim() for index in given.values())
+    before = min(given) if max(given) - min(given) < len(given) else 0
+    for bad in masks:
+        _zeroed(result, bad, after=result.dim() - before - rank)
+    return result
+
+
+# Writes
+
+
+@_rule("index_put", "_index_put_impl_")
+def _put_at(call: Call, input: Tensor, indices: list[Tensor | None], *rest: Any) -> Tensor:
+    for _, axis, index in _axes(indices):
+        call.require("indices", index, input, axis, wrap_negative=True)
+    return call.run(input, indices, *rest)
+
+
+@_rule("put", "put_")
+def _put(call: Call, input: Tensor, index: Tensor, *rest: Any) -> Tensor:
+    call.require("index", index, _flat(input), 0, wrap_negative=True)
+    return call.run(input, index, *rest)
+
+
+def _forms(name: str, *overloads: str) -> list[str]:
+    """Each overload's functional, in-place and out= forms."""
+    if not overloads:
+        return [name, f"{name}_", f"{name}.out"]
+    return [f for o in overloads for f in (f"{name}.{o}", f"{name}_.{o}", f"{name}.{o}_out")]
+
+
+@_rule("scatter", *_forms("scatter", "src", "value", "reduce", "value_reduce"))
+@_rule("scatter_add", *_forms("scatter_add"))
+@_rule("scatter_reduce", *_forms("scatter_reduce", "two"))
+@_rule("index_add", *_forms("index_add"))
+@_rule("index_copy", *_forms("index_copy"))
+@_rule("index_reduce", *_forms("index_reduce"))
+@_rule("index_fill", "index_fill_.int_Scalar", "index_fill_.int_Tensor")
+def _write(
+    call: Call, input: Tensor, dim: int, index: Tensor, *rest: Any, **options: Any
+) -> Tensor:
+    call.require("index", index, input, dim, wrap_negative=call.operation == "index_fill")
+    return call.run(input, dim, index, *rest, **options)
+
+
+@_rule("one_hot", "one_hot", lookup=True)  # Before autograd, where it becomes a scatter.
+def _one_hot(call: Call, labels: Tensor, classes: int = -1) -> Tensor:
+    if labels.numel() and not labels.is_floating_point():
+        limit = max(int(labels.max()) + 1, 1) if classes == -1 else max(classes, 0)
+        call.require(
+            "input", labels, torch.empty(*labels.shape, limit, device="meta"), labels.dim()
+        )
+    return call.run(labels, classes)
+
+
+# Probabilities
+
+
+@_rule("binary_cross_entropy", "binary_cross_entropy", "binary_cross_entropy.out")
+def _binary(call: Call, input: Tensor, target: Tensor, *rest: Any, **out: Tensor) -> Tensor:
+    call.require_probabilities("input", input, Interval.ZERO_TO_ONE)
+    call.require_probabilities("target", target, Interval.ZERO_TO_ONE)
+    return call.run(input, target, *rest, **out)
+
+
+@_rule("multinomial", "multinomial", "multinomial.out")
+def _sample(call: Call, input: Tensor, *rest: Any, **options: Any) -> Tensor:
+    call.require_probabilities("input", input, Interval.NON_NEGATIVE)
+    if input.numel() and input.is_floating_point():
+        call.require_probabilities("input.amax(-1)", input.amax(-1), Interval.POSITIVE)
+    return call.run(input, *rest, **options)

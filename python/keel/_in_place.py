@@ -1,0 +1,47 @@
+"""Whether a gradient may overwrite the logits.
+
+Autograd's version counter makes any other use of overwritten logits raise, but not where they were
+saved through hooks, as checkpointing and offloading do. So those cases must be found beforehand.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from keel._operator import plain
+
+
+def _producers(tensor: Tensor) -> list[Any]:
+    """The autograd nodes from a tensor back through its views, to the one that made the values."""
+    maker = (tensor if tensor._base is None else tensor._base).grad_fn
+    nodes, node = [], tensor.grad_fn
+    while node is not None and node.next_functions:
+        nodes.append(node)
+        if node is maker:
+            break
+        node = node.next_functions[0][0]
+    return nodes
+
+
+def saved_through_hooks(tensor: Tensor) -> bool:
+    """Whether the operation that made it has kept it so, as tanh keeps its result."""
+    for node in _producers(tensor):
+        for name in dir(node):
+            if name.startswith("_raw_saved_result") or name == "_raw_saved_tensors":
+                saved = getattr(node, name)
+                for each in saved if isinstance(saved, tuple) else (saved,):
+                    if each is not None and each.unpack_hook is not None:
+                        return True
+    return False
+
+
+def backward_may_overwrite(logits: Tensor) -> bool:
+    if not plain(logits) or torch._C._autograd._top_saved_tensors_default_hooks(True) is not None:
+        return False
+    # Nodes are numbered as they are made. Any other since the logits' own may have saved them.
+    next_number = torch._C._autograd._get_sequence_nr()
+    for age, node in enumerate(_producers(logits), 1):
+        if node._sequence_nr() != next_number - age:
+            return False
+    return not saved_through_hooks(logits)

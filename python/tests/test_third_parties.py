@@ -201,7 +201,7 @@ def test_ranks_keep_in_step_under_torchrun(device, tmp_path):
         f"--master-port={port}",
     ]
     text = run_python(
-        *torchrun, "-m", "--", "keel", "run", "--on-bad=skip", tmp_path / "train.py", device
+        *torchrun, "-m", "keel", "run", "--on-bad=skip", tmp_path / "train.py", device
     )
     first, second = re.findall(r"after step 2: (.*)", text)
     assert first == second

@@ -78,7 +78,7 @@ void CheckRandomCall(Device device, uint64_t seed, const Dims& shape, DType dtyp
     in.weight = b.Put(random.Coin() ? dtype : wide, {classes}, c.weight, other_layout());
   }
   if (!c.nll && sometimes()) options.label_smoothing = c.smoothing = 0.1;
-  if (!c.nll && sometimes()) options.softcap = c.softcap = 5;
+  if (!c.nll && sometimes()) options.softcap = c.softcap = random.Pick({0.5, 5.0, 30.0, 64.0, 1e6});
   if (!c.nll && sometimes()) options.z_loss = c.z_loss = 0.01;
   c.mean = options.reduction == Reduction::kMean;
   const bool per_row = options.reduction == Reduction::kNone;

@@ -13,7 +13,9 @@ using enum DType;
 enum class Pass : uint8_t { kForward, kBoth, kInPlace };
 
 // No kernel branches on a logit's value, so zeros give the counts of any data.
-void Check(DType dtype, const Dims& shape, Pass pass, const char* kernel = "CrossEntropyRows") {
+// Returns the instructions per element.
+double Check(DType dtype, const Dims& shape, Pass pass, const char* kernel = "CrossEntropyRows",
+             const CrossEntropyOptions& options = {}) {
   std::printf("%s%s\n", Name(dtype), ToString(shape).c_str());
   Workbench b(Device::Cuda(1));
   Dims row_shape = shape;
@@ -26,7 +28,7 @@ void Check(DType dtype, const Dims& shape, Pass pass, const char* kernel = "Cros
                                                   : pass == Pass::kBoth  ? b.Sparse(dtype, shape)
                                                                          : logits};
   const sim::LaunchRecord launch = Profile(b, "Cross-entropy", kernel, 16, [&] {
-                                     return CrossEntropy(b.ctx(), {logits, labels}, out);
+                                     return CrossEntropy(b.ctx(), {logits, labels}, out, options);
                                    }).at(0);
   const sim::Counts& counts = launch.counts;
 
@@ -51,12 +53,20 @@ void Check(DType dtype, const Dims& shape, Pass pass, const char* kernel = "Cros
     EXPECT_LE(special, 1.2);
   }
   EXPECT_LE(b.ctx().peak_workspace_bytes(), 32 * rows + 4096);
+  return instructions;
 }
 
 TEST(CrossEntropyBudget, LargeVocabularyForward) { Check(kBF16, {16384, 131072}, Pass::kForward); }
 TEST(CrossEntropyBudget, OddVocabularyForward) { Check(kBF16, {16384, 50257}, Pass::kForward); }
 TEST(CrossEntropyBudget, FewClassesForward) { Check(kBF16, {32768, 256}, Pass::kForward); }
-TEST(CrossEntropyBudget, LossAndGradientInPlace) { Check(kBF16, {8192, 128256}, Pass::kInPlace); }
+TEST(CrossEntropyBudget, LossAndGradientInPlace) {
+  const auto instructions = [](const CrossEntropyOptions& options) {
+    return Check(kBF16, {8192, 128256}, Pass::kInPlace, "CrossEntropyRows", options);
+  };
+  EXPECT_LE(instructions({}), 20);
+  EXPECT_LE(instructions({.label_smoothing = 0.1}), 24);
+  EXPECT_LE(instructions({.softcap = 30}), 40);
+}
 TEST(CrossEntropyBudget, OddVocabularyWithGradient) { Check(kF32, {2048, 50257}, Pass::kBoth); }
 TEST(CrossEntropyBudget, SegmentationMap) {
   Check(kF32, {8, 19, 256, 512}, Pass::kBoth, "CrossEntropyTiles");

@@ -48,9 +48,13 @@ void AddCrossEntropyKernels(Entries& e, DType dtype) {
   const TensorView y = e.Indices(6, 30), loss = e.b.Out(dtype, {});
   for (const int64_t classes : {30, 700}) {
     const TensorView x = e.Floats({6, classes}), weight = e.Floats({classes});
-    for (const CrossEntropyOptions& options :
-         {CrossEntropyOptions{}, {.label_smoothing = 0.1, .softcap = 3}}) {
-      const CrossEntropyInputs in{.logits = x, .labels = y, .weight = weight};
+    for (const CrossEntropyOptions& options : {CrossEntropyOptions{},
+                                               {.label_smoothing = 0.1},
+                                               {.softcap = 3},
+                                               {.label_smoothing = 0.1, .softcap = 3}}) {
+      const bool only_smoothed = options.label_smoothing > 0 && options.softcap == 0;
+      const CrossEntropyInputs in{
+          .logits = x, .labels = y, .weight = only_smoothed ? TensorView() : weight};
       e.Add("cross_entropy, forward", {},
             [=](Context& c, Out out) { return CrossEntropy(c, in, {out}, options); });
       e.Add("cross_entropy, both", x.shape,

@@ -19,12 +19,23 @@ inline constexpr bool kAmpere = false;
 
 inline constexpr uint32_t kWholeWarp = 0xFFFFFFFF;
 
-// e^x in one multiplication and one special-function operation, to 2 ulp + |x| ulp.
-__device__ __forceinline__ float FastExp(float x) {
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x * 1.44269504F));
+inline constexpr float kLog2E = 1.44269504F;
+
+// 2^x in one special-function operation, to 2 ulp.
+__device__ __forceinline__ float FastExp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x));
   return x;
 }
+
+// e^x, to 2 ulp + |x| ulp.
+__device__ __forceinline__ float FastExp(float x) { return FastExp2(x * kLog2E); }
 __device__ __forceinline__ double FastExp(double x) { return exp(x); }
+
+// 1 / x in one special-function operation, to 1 ulp.
+__device__ __forceinline__ float FastReciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x));
+  return x;
+}
 
 // Two 16-bit floats in a word, the first in the low half.
 template <typename T>

@@ -45,13 +45,33 @@ HWY_INLINE Vec<A> ExpNonPositive(Vec<A> x) {
   }
 }
 
+// cap tanh(x / cap), given u = x / cap.
+template <typename A>
+HWY_INLINE Vec<A> Capped(Vec<A> x, Vec<A> u, Vec<A> cap) {
+  if constexpr (sizeof(A) == 8) {
+    const Vec<A> tanh = hn::Tanh(Tag<A>(), hn::Clamp(u, Splat<A>(-30), Splat<A>(30)));
+    return hn::IfThenElse(hn::IsNaN(u), u, hn::Mul(tanh, cap));
+  } else {
+    // A minimax fit of tanh(u) / u on [0, 9], beyond which tanh rounds to 1. With rounding, its
+    // relative error is 3e-7.
+    const Vec<A> square = hn::Mul(u, u);
+    Vec<A> above = Splat(1.34196325e-08F), below = Splat(7.804652e-07F);
+    for (float coefficient : {2.06611276e-05F, 0.00349898799F, 0.133839726F, 1.0F})
+      above = hn::MulAdd(above, square, Splat(coefficient));
+    for (float coefficient : {0.000329102506F, 0.0258901753F, 0.467172951F, 1.0F})
+      below = hn::MulAdd(below, square, Splat(coefficient));
+    return hn::IfThenElse(hn::Gt(square, Splat(81.0F)), hn::CopySignToAbs(cap, x),
+                          hn::Mul(x, hn::Div(above, below)));
+  }
+}
+
 template <typename A>
 HWY_NOINLINE void Cap(const Problem& p, const A* from, int64_t size, A* to) {
-  const Constants<A>& k = p.constants<A>();
+  const Vec<A> cap = Splat(p.constants<A>().softcap),
+               inverse = Splat(p.constants<A>().inverse_softcap);
   ForVectors<A>(size, [&](int64_t i, int n) HWY_ATTR {
-    const Vec<A> x = hn::Mul(LoadWide(from + i, n), Splat(k.inverse_softcap));
-    const Vec<A> tanh = hn::Tanh(Tag<A>(), hn::Clamp(x, Splat<A>(-30), Splat<A>(30)));
-    StoreRounded(hn::IfThenElse(hn::IsNaN(x), x, hn::Mul(tanh, Splat(k.softcap))), to + i, n);
+    const Vec<A> x = LoadWide(from + i, n);
+    StoreRounded(Capped<A>(x, hn::Mul(x, inverse), cap), to + i, n);
   });
 }
 
@@ -88,6 +108,7 @@ class RowWorker {
   Summary<A> Summarize(const Label<A>& label, int64_t begin, int64_t end) {
     Summary<A> s;
     double sum = 0;
+    parked_ = p_.capped && native_ && p_.grad && p_.phase == Phase::kWhole;
     for (int64_t first = begin; first < end; first += kBlock) {
       const int64_t size = std::min(kBlock, end - first);
       const A* x = Logits(first, size);
@@ -114,7 +135,7 @@ class RowWorker {
       const int64_t size = std::min(kBlock, end - first), offset = row_ * p_.grad.outer + first;
       A* out = native_ ? static_cast<A*>(p_.grad.data) + offset : result_;
       if (label.counts) {
-        const A* x = kept_ ? result_ : Logits(first, size);
+        const A* x = kept_ ? result_ : parked_ ? out : Logits(first, size);
         const A* t = p_.dense ? Masses(first, size) : nullptr;
         const int64_t target = label.local - first;
         const A hard = Below(target, size) ? slope.hard * p_.CapSlope(x[target]) : 0;
@@ -139,8 +160,10 @@ class RowWorker {
     const int64_t offset = row_ * p_.logits.outer + first;
     const A* x = native_ ? static_cast<const A*>(p_.logits.data) + offset : logits_;
     if (!native_) Read(p_, p_.logits, offset, 1, size, logits_);
-    if (p_.capped) Cap(p_, x, size, logits_);
-    return p_.capped ? logits_ : x;
+    if (!p_.capped) return x;
+    A* capped = parked_ ? p_.grad.At<A>(row_, 0) + first : logits_;
+    Cap(p_, x, size, capped);
+    return capped;
   }
 
   const A* Masses(int64_t first, int64_t size) {
@@ -219,7 +242,8 @@ class RowWorker {
   const Problem& p_;
   const int64_t row_;
   const bool native_;
-  bool kept_ = false;  // Whether a short row's exponentials wait in `result_` for its gradient.
+  bool kept_ = false;    // Whether a short row's exponentials wait in `result_` for its gradient.
+  bool parked_ = false;  // Whether its capped logits wait in the gradient's place.
   alignas(64) A logits_[kBlock], masses_[kBlock], result_[kBlock];
 };
 

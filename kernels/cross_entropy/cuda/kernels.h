@@ -12,17 +12,27 @@ namespace keel::internal::cross_entropy {
 // A thread of the row kernel has this many 16-byte loads in flight. They make one batch.
 inline constexpr int kBatchVectors = 4;
 
-// Smoothing, soft targets and softcap need more registers, so their kernels take fewer threads.
-constexpr int MaxRowThreads(DType dtype, bool general) {
-  return general || dtype == DType::kF64 ? 512 : 1024;
-}
+// Which options a row kernel is compiled for. Each form also serves those before it.
+enum class RowForm : uint8_t {
+  kPlain,
+  kSmoothed,  // Labels without class weights, so that every class has the same dense mass.
+  kCapped,
+  kGeneral,
+};
+
+// In 16 bits, kCapped takes tanh from an exponential. That is off by up to 2.4e-7 of the cap, or
+// two f32 steps of a logit near it, however small the logit is. So larger caps go to kGeneral.
+inline constexpr float kMostQuickCap = 64;
+
+// The later forms need more registers, so they take fewer threads.
+constexpr int MaxRowThreads(RowForm form) { return form >= RowForm::kCapped ? 512 : 1024; }
 
 struct RowPlan {
   int group_bits;      // 2^group_bits threads share a row. More than a warp means the whole block.
   int cached_batches;  // How many of each thread's batches wait in shared memory for the gradient.
 };
 using RowKernel = void (*)(Problem, RowPlan);
-RowKernel GetRowKernel(DType dtype, bool general, bool gradient);
+RowKernel GetRowKernel(DType dtype, RowForm form, bool gradient);  // f64 is only kGeneral.
 
 enum class Staging : uint8_t {
   kNone,    // Threads read global memory.

@@ -13,6 +13,14 @@ namespace {
 
 bool General(const Problem& p) { return p.dense || p.capped; }
 
+RowForm FormOf(const Problem& p) {
+  const bool uneven = p.dense && (p.soft || p.weight != nullptr || p.f32.uniform == 0);
+  if (p.dtype == DType::kF64 || uneven) return RowForm::kGeneral;
+  if (!p.capped) return p.dense ? RowForm::kSmoothed : RowForm::kPlain;
+  return p.dtype == DType::kF32 || p.f32.softcap <= kMostQuickCap ? RowForm::kCapped
+                                                                  : RowForm::kGeneral;
+}
+
 // Launches a kernel that writes `partials` totals, and then publishes their sum.
 template <typename Kernel, typename... Plan>
 absl::Status LaunchAndReduce(Operation& op, Kernel kernel, const LaunchConfig& config,
@@ -79,7 +87,7 @@ absl::Status LaunchRows(Operation& op, const Problem& p, int group) {
         std::clamp<int64_t>(Batches(p, p.classes, group) - 1, 0,
                             (op.limits().shared_bytes_per_block - kReductionBytes) / batch_bytes));
   }
-  return LaunchAndReduce(op, GetRowKernel(p.dtype, General(p), gradient),
+  return LaunchAndReduce(op, GetRowKernel(p.dtype, FormOf(p), gradient),
                          {blocks, threads, plan.cached_batches * batch_bytes},
                          group > 32 ? blocks : blocks * threads / 32, p, plan);
 }
@@ -122,7 +130,7 @@ absl::Status SoftmaxOnCuda(Operation& op, Problem p) {
   p.splits = split ? CeilDiv(p.classes, p.split_classes) : 1;
   if (split || (p.phase == Phase::kFinish && !p.grad)) return LaunchSplitRows(op, p);
 
-  const int most = p.grad ? MaxRowThreads(p.dtype, General(p)) : kTuning.forward_max_threads();
+  const int most = p.grad ? MaxRowThreads(FormOf(p)) : kTuning.forward_max_threads();
   int group = 2;  // Two lanes fill a sector.
   while (group < most &&
          Batches(p, p.classes, group) > (p.rows * group < wanted ? 1 : kTuning.batches()))

@@ -12,11 +12,26 @@
 namespace keel::internal::cross_entropy {
 namespace {
 
+// The softcap, if there is one.
+template <typename T, RowForm kForm>
+__device__ Acc<T> Capped(const Problem& p, Acc<T> x) {
+  if constexpr (kForm != RowForm::kCapped) {
+    return kForm == RowForm::kGeneral ? p.Capped(x) : x;
+  } else if constexpr (sizeof(T) == 2) {
+    const float cap = p.f32.softcap;
+    return cap - 2 * cap * FastReciprocal(1 + FastExp2(x * (2 * kLog2E * p.f32.inverse_softcap)));
+  } else {
+    return p.f32.softcap * tanh(x * p.f32.inverse_softcap);
+  }
+}
+
 // One thread's share of a run of one row's classes.
-template <typename T, bool kGeneral>
+template <typename T, RowForm kForm>
 class RowWorker {
   using A = Acc<T>;
   static constexpr int kSize = Vector<T>::kSize;
+  static constexpr bool kGeneral = kForm == RowForm::kGeneral,
+                        kUniform = kForm == RowForm::kSmoothed || kForm == RowForm::kCapped;
 
  public:
   __device__ RowWorker(const Problem& p, const RowPlan& plan, int64_t row, int64_t begin, int size)
@@ -41,10 +56,11 @@ class RowWorker {
       ForBatch(b, whole, [&](int k, int c) { batch_[k] = Vector<T>::Load(x_ + c); });
       Raise(s, Vector<T>::Largest(batch_));
       ForBatch(b, whole, [&](int k, int c) {
-        A q[kSize];
+        A q[kSize], below = 0;
         LoadSoft(c, q);
         KEEL_UNROLL
-        for (int i = 0; i < kSize; ++i) Add(s, batch_[k][i], c + i, q[i]);
+        for (int i = 0; i < kSize; ++i) below += Add(s, batch_[k][i], c + i, q[i]);
+        AddUniform(s, below, kSize);
       });
       if (keep && whole && b < plan_.cached_batches)
         ForBatch(b, whole, [&](int k, int) { batch_[k].Store(Cache(b, k)); });
@@ -54,7 +70,7 @@ class RowWorker {
     if (ragged_) add_batch(whole_batches_, false);
     ForEdges([&](int c) {
       Raise(s, Widen(x_[c]));
-      Add(s, Widen(x_[c]), c, Soft(c));
+      AddUniform(s, Add(s, Widen(x_[c]), c, Soft(c)), 1);
     });
     return s;
   }
@@ -104,7 +120,7 @@ class RowWorker {
   __device__ int group() const { return 1 << plan_.group_bits; }
   __device__ int lane() const { return threadIdx.x & (group() - 1); }
   __device__ T* Gradient() const { return p_.grad.At<T>(row_, 0) + begin_; }
-  __device__ A Capped(A x) const { return kGeneral ? p_.Capped(x) : x; }
+  __device__ A Capped(A x) const { return cross_entropy::Capped<T, kForm>(p_, x); }
 
   // Calls body(k, first class) for this thread's vectors of batch b. Only the last can be ragged.
   template <typename Body>
@@ -129,8 +145,13 @@ class RowWorker {
   }
 
   __device__ A Derivative(A x, int c, A q, A max, const Slope<A>& slope, A hard) const {
-    A value = FastExp(x - max) * slope.softmax - hard;
+    const A even = kUniform ? slope.dense * p_.f32.uniform : 0;
+    A value = FastExp(x - max) * slope.softmax - (kUniform ? hard + even : hard);
     if (kGeneral && p_.dense) value -= slope.dense * p_.DenseMass(begin_ + c, q);
+    if constexpr (kForm == RowForm::kCapped) {
+      const A ratio = x * p_.f32.inverse_softcap;
+      return value * (1 - ratio * ratio);
+    }
     return kGeneral ? value * p_.CapSlope(x) : value;
   }
 
@@ -155,13 +176,22 @@ class RowWorker {
     s.Raise(larger, FastExp(s.max - larger));
   }
 
-  __device__ void Add(Summary<A>& s, A x, int c, A q) const {
+  // Returns x - max, for AddUniform().
+  __device__ A Add(Summary<A>& s, A x, int c, A q) const {
     x = Capped(x);
     s.sum += FastExp(x - s.max);
     if (kGeneral && p_.dense) {
       const A mass = p_.DenseMass(begin_ + c, q);
       s.mass += mass;
       s.spread += SpreadOf(mass, s.max, x);
+    }
+    return x - s.max;
+  }
+
+  __device__ void AddUniform(Summary<A>& s, A below, int count) const {
+    if constexpr (kUniform) {
+      s.mass += p_.f32.uniform * count;
+      s.spread -= p_.f32.uniform * below;
     }
   }
 
@@ -174,8 +204,8 @@ class RowWorker {
   Vector<T> batch_[kBatchVectors];
 };
 
-template <typename T, bool kGeneral, bool kGradient>
-__global__ void __launch_bounds__(MaxRowThreads(DTypeOf<T>(), kGeneral), 1)
+template <typename T, RowForm kForm, bool kGradient>
+__global__ void __launch_bounds__(MaxRowThreads(kForm), 1)
     CrossEntropyRows(const __grid_constant__ Problem p, const __grid_constant__ RowPlan plan) {
   using A = Acc<T>;
   const int group = 1 << plan.group_bits, lane = threadIdx.x & (group - 1);
@@ -190,7 +220,7 @@ __global__ void __launch_bounds__(MaxRowThreads(DTypeOf<T>(), kGeneral), 1)
   const int64_t begin = split * p.split_classes;
   const int size = exists ? static_cast<int>(Min(p.split_classes, p.classes - begin)) : 0;
   const Label<A> label = exists ? p.ReadLabel<A>(row, concludes) : Label<A>{};
-  RowWorker<T, kGeneral> worker(p, plan, row, begin, size);
+  RowWorker<T, kForm> worker(p, plan, row, begin, size);
 
   Summary<A> s;
   if (p.phase == Phase::kFinish) {
@@ -199,16 +229,15 @@ __global__ void __launch_bounds__(MaxRowThreads(DTypeOf<T>(), kGeneral), 1)
       s.Merge(p.SummaryOf<A>(part, row));
     s.target = GroupReduce(s.target, group);
   } else if (label.counts || p.log_sum_exp || p.phase == Phase::kSummarize) {
-    const A target = lane == 0 && Below(label.local - begin, size)
-                         ? Widen(p.logits.At<T>(row, 0)[label.local])
-                         : 0;
+    const bool holds_target = lane == 0 && Below(label.local - begin, size);
+    const A target = holds_target ? Widen(p.logits.At<T>(row, 0)[label.local]) : 0;
     s = worker.Summarize(kGradient);
-    s.target = kGeneral ? p.Capped(target) : target;
+    s.target = holds_target ? Capped<T, kForm>(p, target) : 0;
   }
   const A max = GroupReduce(s.max, group, Larger{});
   s.Raise(max, FastExp(s.max - max));
   s.sum = GroupReduce(s.sum, group);
-  if constexpr (kGeneral) {
+  if constexpr (kForm != RowForm::kPlain) {
     s.spread = GroupReduce(s.spread, group);
     s.mass = GroupReduce(s.mass, group);
   }
@@ -230,8 +259,8 @@ __global__ void __launch_bounds__(MaxRowThreads(DTypeOf<T>(), kGeneral), 1)
       p.partial_totals[GlobalThread() >> Max(plan.group_bits, 5)] = {sum, weight};
   }
   if constexpr (kGradient) {
-    __syncwarp();  // In place, the first lane's read of x[y] comes before another lane overwrites
-                   // it.
+    // In place, the first lane's read of x[y] comes before another lane overwrites it.
+    __syncwarp();
     const Slope<A> slope = label.counts ? p.SlopeOf(row, label, s, log_sum) : Slope<A>{};
     label.counts ? worker.WriteGradient(s.max, slope, p.phase == Phase::kWhole)
                  : worker.WriteZeros();
@@ -241,15 +270,21 @@ __global__ void __launch_bounds__(MaxRowThreads(DTypeOf<T>(), kGeneral), 1)
   }
 }
 
+template <typename T, RowForm kForm>
+RowKernel KernelOf(bool gradient) {
+  return gradient ? CrossEntropyRows<T, kForm, true> : CrossEntropyRows<T, kForm, false>;
+}
+
 }  // namespace
 
-RowKernel GetRowKernel(DType dtype, bool general, bool gradient) {
+RowKernel GetRowKernel(DType dtype, RowForm form, bool gradient) {
   return WithFloat(dtype, [=]<typename T>(T) -> RowKernel {
     if constexpr (!std::is_same_v<T, double>) {
-      if (!general)
-        return gradient ? CrossEntropyRows<T, false, true> : CrossEntropyRows<T, false, false>;
+      if (form == RowForm::kPlain) return KernelOf<T, RowForm::kPlain>(gradient);
+      if (form == RowForm::kSmoothed) return KernelOf<T, RowForm::kSmoothed>(gradient);
+      if (form == RowForm::kCapped) return KernelOf<T, RowForm::kCapped>(gradient);
     }
-    return gradient ? CrossEntropyRows<T, true, true> : CrossEntropyRows<T, true, false>;
+    return KernelOf<T, RowForm::kGeneral>(gradient);
   });
 }
 

@@ -3,9 +3,13 @@ python -m keel devices
 """
 
 import argparse
+import atexit
 import os
 import runpy
 import sys
+from contextlib import ExitStack
+from pathlib import Path
+from types import ModuleType
 
 import keel
 from keel import _core
@@ -22,22 +26,27 @@ def _run(parser: argparse.ArgumentParser, on_bad: str, module: bool, command: li
             "torchrun's processes would not be guarded. Put it first: "
             "torchrun --nproc-per-node 2 -m keel run train.py"
         )
-    if not module and not os.path.exists(program):
+    if not module and not os.path.isfile(program):
         parser.error(f"there is no file {program!r}")
     sys.argv = command
-    try:
-        with keel.checked(on_bad):
-            if module:
-                runpy.run_module(program, run_name="__main__", alter_sys=True)
-            else:
-                sys.path[: 0 if sys.flags.safe_path else 1] = [
-                    os.path.dirname(os.path.realpath(program))
-                ]
-                runpy.run_path(os.path.abspath(program), run_name="__main__")
-    finally:
-        if on_bad == "skip" and (errors := keel.faults()):
-            print(f"keel: bad values were skipped in {len(errors)} calls:", file=sys.stderr)
-            print(*dict.fromkeys(map(str, errors)), sep="\n", file=sys.stderr)
+    # The guard and the program's __main__ last until exit, since its threads may outlive its code.
+    until_exit = ExitStack()
+    atexit.register(until_exit.close)
+    until_exit.callback(_summarize)
+    until_exit.enter_context(keel.checked(on_bad))
+    main = sys.modules["__main__"] = ModuleType("__main__")
+    if module:
+        runpy._run_module_as_main(program)  # type: ignore[attr-defined]
+        return
+    main.__file__ = os.path.abspath(program)
+    sys.path[: 0 if sys.flags.safe_path else 1] = [os.path.dirname(os.path.realpath(program))]
+    exec(compile(Path(program).read_bytes(), main.__file__, "exec"), vars(main))
+
+
+def _summarize() -> None:
+    if errors := keel.faults():
+        print(f"keel: bad values were skipped in {len(errors)} calls:", file=sys.stderr)
+        print(*dict.fromkeys(map(str, errors)), sep="\n", file=sys.stderr)
 
 
 def _devices() -> int:

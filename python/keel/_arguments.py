@@ -5,6 +5,8 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor
+from torch._C import _functorch
+from torch.autograd import forward_ad
 
 _NARROW_INDICES = {torch.int8: torch.int32, torch.int16: torch.int32, torch.uint16: torch.int32}
 _NARROW_INDICES |= {torch.uint8: torch.int32, torch.uint32: torch.int64}
@@ -42,8 +44,17 @@ def integer(name: str, value: Any) -> int:
 
 
 def learnt(value: object) -> bool:
-    """Whether an option is a tensor that needs a gradient."""
-    return isinstance(value, Tensor) and value.requires_grad and torch.is_grad_enabled()
+    """Whether an option is a tensor that needs a derivative, at any level of `torch.func`."""
+    if not isinstance(value, Tensor):
+        return False
+    if value.requires_grad and torch.is_grad_enabled():
+        return True
+    if torch.compiler.is_compiling():
+        return False
+    if forward_ad._current_level >= 0 and forward_ad.unpack_dual(value).tangent is not None:
+        return True
+    wrapped = _functorch.is_functorch_wrapped_tensor(value)
+    return wrapped and learnt(_functorch.get_unwrapped(value))
 
 
 def number(name: str, value: Any) -> float:

@@ -125,6 +125,7 @@ def _backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         by_input
         and ctx.in_place
         and not torch.is_grad_enabled()
+        and not torch._C._autograd._get_current_graph_task_keep_graph()
         and plain(input, target, weight, upstream)
     ):
         grad = _write_gradient(input.detach(), input, target, weight, upstream, False, ctx.options)
@@ -259,7 +260,8 @@ def prepare(
     # Weights are the same as targets that have been multiplied by them.
     smoothing = options.label_smoothing
     masses = target.to(wide) * (1 - smoothing) + smoothing / input.shape[axis]
-    masses = masses * weight.view(-1, *[1] * (input.dim() - axis - 1))
+    weight = weight.view(-1, *[1] * (input.dim() - axis - 1))
+    masses = masses * torch.where(input.isneginf() & (masses == 0), weight.detach(), weight)
     return input.to(wide), masses, None, dtype, options._replace(label_smoothing=0.0)
 
 
@@ -321,8 +323,8 @@ def cross_entropy(
 
     With `inplace_backward` the gradient overwrites `input`, which saves a tensor of its size. It
     does not where something else may still need the logits unseen: under checkpointing, other
-    saved-tensor hooks or `torch.compile`, or if a differentiable operation has run since the one
-    that made them.
+    saved-tensor hooks or `torch.compile`, if the graph is retained, if they are a leaf, or if a
+    differentiable operation has run since the one that made them.
     """
     if (
         size_average is reduce is softcap is None

@@ -18,6 +18,7 @@ def _origin(dataset: Any, index: int) -> tuple[Any, int]:
         if isinstance(dataset, Subset):
             dataset, index = dataset.dataset, int(dataset.indices[index])
         elif isinstance(dataset, ConcatDataset):
+            index %= len(dataset)
             part = bisect.bisect_right(dataset.cumulative_sizes, index)
             index -= dataset.cumulative_sizes[part - 1] if part else 0
             dataset = dataset.datasets[part]
@@ -42,6 +43,9 @@ def _listed(dataset: Any) -> Tensor | None:
 
 def listed_labels(dataset: Any) -> Tensor | None:
     """The labels that loading each sample would give, if the data set lists them."""
+    for kind in (Subset, ConcatDataset, TensorDataset):
+        if isinstance(dataset, kind) and type(dataset).__getitem__ is not kind.__getitem__:
+            return None  # The subclass may change them.
     if isinstance(dataset, Subset):
         whole = listed_labels(dataset.dataset)
         return None if whole is None else whole[torch.as_tensor(dataset.indices, dtype=torch.int64)]
@@ -75,15 +79,17 @@ def _name(index: int, source: Any, at: int, listed: Tensor | None) -> str:
 
 def describe(dataset: Any, indices: Sequence[int], limit: int) -> list[str]:
     """Lines about those samples, whose labels should have been below `limit`."""
-    lines, sources = [], {}
+    lines, sources, past_the_end = [], {}, False
     for index in indices[:_MOST_NAMED]:
         source, at = _origin(dataset, index)
         if id(source) not in sources:
             sources[id(source)] = source, _listed(source)
-        lines.append(_name(index, source, at, sources[id(source)][1]))
+        listed = sources[id(source)][1]
+        lines.append(_name(index, source, at, listed))
+        past_the_end |= listed is not None and int(listed[at]) >= limit
     if len(indices) > _MOST_NAMED:
         lines.append(f"{len(indices) - _MOST_NAMED} more samples are bad too.")
-    for source, listed in sources.values():
+    for source, listed in sources.values() if past_the_end else ():
         classes = getattr(source, "classes", None)
         if listed is not None and isinstance(classes, Sequence) and len(classes) > limit:
             lines.append(_too_many_classes(classes, Counter(listed.tolist()), limit))

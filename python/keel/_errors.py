@@ -7,6 +7,7 @@ import threading
 import warnings
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from types import FrameType
 from typing import Any
 
@@ -96,7 +97,9 @@ def _error(fault: _core.Fault, message: str, late: bool) -> OutOfRangeError:
         error.rank = torch.distributed.get_rank()
     serial, site = divmod(fault.tag, 1 << _SITE_BITS)
     file, line = list(_sites)[site - 1] if site else _call_site()
-    lines = _explainers[serial](fault, error) if serial in _explainers else []
+    lines = []
+    with suppress(Exception):  # It runs a data set's own code, which must not hide the fault.
+        lines = _explainers[serial](fault, error) if serial in _explainers else []
     if file:
         error.call_site = f"{file}:{line}"
     where = f"at {error.call_site}" if file else "in a backward pass"

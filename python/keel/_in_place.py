@@ -24,6 +24,16 @@ def _producers(tensor: Tensor) -> list[Any]:
     return nodes
 
 
+def _hooks_are_active() -> bool:
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def _harmless(hook: Any) -> bool:
+    """A checkpoint that has ended keeps nothing, and makes its values anew."""
+    recomputes = getattr(hook, "__module__", None) == "torch.utils.checkpoint"
+    return hook is None or (recomputes and not _hooks_are_active())
+
+
 def saved_through_hooks(tensor: Tensor) -> bool:
     """Whether the operation that made it has kept it so, as tanh keeps its result."""
     for node in _producers(tensor):
@@ -31,13 +41,15 @@ def saved_through_hooks(tensor: Tensor) -> bool:
             if name.startswith("_raw_saved_result") or name == "_raw_saved_tensors":
                 saved = getattr(node, name)
                 for each in saved if isinstance(saved, tuple) else (saved,):
-                    if each is not None and each.unpack_hook is not None:
+                    if each is not None and not _harmless(each.unpack_hook):
                         return True
     return False
 
 
 def backward_may_overwrite(logits: Tensor) -> bool:
-    if not plain(logits) or torch._C._autograd._top_saved_tensors_default_hooks(True) is not None:
+    if not plain(logits) or _hooks_are_active():
+        return False
+    if (logits if logits._base is None else logits._base).is_leaf:  # Nothing tells who has used it.
         return False
     # Nodes are numbered as they are made. Any other since the logits' own may have saved them.
     next_number = torch._C._autograd._get_sequence_nr()

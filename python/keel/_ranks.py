@@ -21,6 +21,18 @@ class _Groups(threading.local):
 _groups = _Groups()
 
 
+class _Awaited(torch.autograd.Function):
+    """The result of one of PyTorch's functional collectives."""
+
+    @staticmethod
+    def forward(ctx: Any, pending: Any) -> Any:
+        return pending.wait().detach()
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> Tensor:
+        return upstream
+
+
 class Ranks:
     """An exception inside its `with` block is raised on every rank."""
 
@@ -43,6 +55,8 @@ class Ranks:
 
     def take(self, name: str, tensor: Tensor) -> Tensor:
         """An argument whose memory holds its values."""
+        if type(tensor).__name__ == "AsyncCollectiveTensor":
+            tensor = _Awaited.apply(tensor)
         tensor = with_values(name, tensor)
         transformed = torch._C._are_functorch_transforms_active()
         if transformed or forward_ad.unpack_dual(tensor).tangent is not None:

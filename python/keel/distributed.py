@@ -50,11 +50,12 @@ class _Gather(torch.autograd.Function):
     @staticmethod
     @eager
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        grad = upstream.new_empty(ctx.shape)
         with ctx.ranks:
-            whole = _readable(ctx.ranks.take("the gradient", upstream))
-            ctx.ranks.begin_muted().gather_backward(whole, _readable(grad), ctx.root)
-        return final("gather", grad, upstream), None, None
+            whole = ctx.ranks.take("the gradient", upstream)
+            whole = whole.float() if whole.itemsize == 1 else whole  # Bytes cannot be summed.
+            grad = whole.new_empty(ctx.shape)
+            ctx.ranks.begin_muted().gather_backward(_readable(whole), _readable(grad), ctx.root)
+        return final("gather", grad.to(upstream.dtype), upstream), None, None
 
 
 _READABLE = (torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.int32, torch.int64)
@@ -87,7 +88,7 @@ class _GatherPairs(torch.autograd.Function):
     ) -> Tensor:
         values = matrix.new_empty(rows.shape)
         ranks.begin().gather_pairs(matrix, rows, cols, values, wrap_negative)
-        ctx.save_for_backward(rows, cols)
+        ctx.save_for_backward(rows.clone(), cols.clone())  # The caller may reuse its own.
         ctx.ranks, ctx.shape, ctx.wrap_negative = ranks, matrix.shape, wrap_negative
         return values
 
@@ -96,8 +97,8 @@ class _GatherPairs(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         rows, cols = ctx.saved_tensors
         with ctx.ranks:
-            grad, values = upstream.new_empty(ctx.shape), ctx.ranks.take("the gradient", upstream)
-            call = ctx.ranks.begin_muted()
+            values = ctx.ranks.take("the gradient", upstream)
+            grad, call = values.new_empty(ctx.shape), ctx.ranks.begin_muted()
             call.gather_pairs(grad, rows, cols, values, ctx.wrap_negative, backward=True)
         return final("gather_pairs", grad, upstream), None, None, None, None
 
@@ -121,7 +122,8 @@ class _PairLoss(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor]:
         loss, grad, totals = _pair_losses.new_outputs(shard, loss_dtype(shard), wanted)
         ranks.begin().pair_loss(options, shard, labels, loss, grad if wanted else None, totals)
-        ctx.save_for_backward(shard, grad)
+        ctx.save_for_backward(grad)
+        ctx.source = [shard]  # Only for its place in the graph, so its values may change.
         ctx.mark_non_differentiable(totals)
         ctx.ranks = ranks
         return loss, totals
@@ -129,9 +131,9 @@ class _PairLoss(torch.autograd.Function):
     @staticmethod
     @eager
     def backward(ctx: Any, upstream: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        shard, grad = ctx.saved_tensors
+        (grad,) = ctx.saved_tensors
         grad = grad * ctx.ranks.sum(upstream, grad.dtype)
-        return final("pair loss", grad, shard, upstream), None, None, None, None
+        return final("pair loss", grad, *ctx.source, upstream), None, None, None, None
 
 
 @eager

@@ -233,6 +233,27 @@ def test_logits_that_hooks_have_saved_are_not_overwritten(device, loss):
     )
 
 
+def test_leaves_and_retained_graphs_keep_their_logits():
+    x = torch.tensor([[1.0, 2.0]], requires_grad=True)
+    logits = x + 0
+    in_place_loss(logits).backward(retain_graph=True)
+    in_place_loss(x).backward()
+    assert x.tolist() == logits.tolist() == [[1, 2]]
+
+
+def test_a_checkpoints_result_may_be_overwritten():
+    x = torch.tensor([[1.0, 2.0]], requires_grad=True)
+    logits = checkpoint(torch.tanh, x, use_reentrant=False)
+    logits.backward(keel.cross_entropy_with_grad(logits, torch.tensor([0]), inplace=True)[1])
+    assert x.grad.tolist()[0] == pytest.approx([-0.231, 0.039], abs=1e-3)
+
+
+def test_a_masked_class_gives_its_learnt_weight_no_gradient():
+    x, weight = torch.tensor([[1, -torch.inf, 1]]), torch.ones(3, requires_grad=True)
+    keel.cross_entropy(x, torch.tensor([[0.25, 0, 0.75]]), weight).backward()
+    assert weight.grad.tolist() == pytest.approx([0.1733, 0, 0.5199], abs=1e-4)
+
+
 def test_an_explicit_overwrite_of_those_is_refused():
     x, y = torch.ones(1, 2, requires_grad=True), torch.tensor([0])
     with identity_hooks():

@@ -8,6 +8,7 @@ from functools import partial
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed._functional_collectives as functional
 import torch.multiprocessing as mp
 from torch.testing import assert_close
 
@@ -79,6 +80,21 @@ def gathers_match_one_process(rank, size, mine, device):
     assert_close(*grads)
 
 
+def unusual_tensors_work(rank, size, mine, device):
+    x, i = torch.ones(17, 2, device=device, requires_grad=True), torch.zeros(2).long().to(device)
+    shard = x[mine] + 0
+    losses = [keel.distributed.gather_pairs(shard, i, i).sum()]
+    losses += [keel.distributed.contrastive_loss(shard, torch.zeros(17).long().to(device)[mine])]
+    if rank == 0:  # Backward needs neither.
+        i.zero_()
+        shard.relu_()
+    assert torch.autograd.grad(sum(losses), x)[0].sum() == (2 * size if rank == 0 else 0)
+    small = keel.distributed.gather(x[mine].to(torch.float8_e4m3fn))
+    assert (torch.autograd.grad(small.float().sum(), x)[0][mine] == size).all()
+    pending = functional.all_reduce(torch.ones(1, 2, device=device), "sum", dist.group.WORLD)
+    assert keel.distributed.gather(pending).tolist() == [[size] * 2] * size
+
+
 def errors_reach_every_rank(rank, size, mine, device):
     x, y, last = torch.zeros(17, 4, device=device), torch.zeros(17).long().to(device), size - 1
     bad = y.clone()
@@ -126,6 +142,7 @@ def everything(*arguments):
     if size > 1:
         errors_reach_every_rank(*arguments)
     gathers_match_one_process(*arguments)
+    unusual_tensors_work(*arguments)
     dist.destroy_process_group()
 
 

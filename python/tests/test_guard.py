@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
+from torch.utils.flop_counter import FlopCounterMode
 
 import keel
 
@@ -227,8 +228,81 @@ def test_transforms_are_guarded(device):
     x, y = torch.zeros(2, 3, device=device), torch.tensor([0, 3], device=device)
     with keel.checked(), pytest.raises(keel.OutOfRangeError, match=r"= 3 is outside"):
         torch.func.grad(F.cross_entropy)(x, y)
-    with keel.checked("skip"), pytest.raises(keel.OutOfRangeError, match="nll_loss_backward"):
-        torch.func.grad(F.cross_entropy)(x, y)
+
+    def loss(table, tokens):
+        return F.cross_entropy(F.embedding(tokens, table), tokens)
+
+    table = torch.randn(3, 3, device=device)
+    with keel.checked("skip"):
+        got = torch.func.grad(loss)(table, y)
+        with FlopCounterMode(display=False):
+            (in_a_mode,) = torch.autograd.grad(loss(table.requires_grad_(), y), table)
+    assert_close([got, in_a_mode], [torch.func.grad(loss)(table, y[:1])] * 2)
+    assert len(keel.faults()) == 4
+
+
+def test_a_hook_on_a_lookups_result_is_guarded(device):
+    x, i = torch.zeros(3, device=device, requires_grad=True), torch.tensor([2], device=device)
+    with keel.checked():
+        (y := x[i]).register_hook(lambda grad: grad.scatter(0, i, 1.0))
+        with pytest.raises(keel.OutOfRangeError, match="scatter on"):
+            y.sum().backward()
+
+
+@pytest.mark.parametrize("dtype", [torch.uint16, torch.uint32, torch.float8_e4m3fn])
+def test_lookups_skip_in_dtypes_that_cannot_be_filled(device, dtype):
+    x, i = torch.tensor([1, 2]).to(dtype).to(device), torch.tensor([1, 2], device=device)
+    with keel.checked("skip"):
+        assert x[i].cpu().float().tolist() == [2, 0]
+    assert len(keel.faults()) == 1
+
+
+@pytest.mark.parametrize("on_bad", ["raise", "skip"])
+def test_indices_that_read_nothing_pass(device, on_bad):
+    x, i = torch.zeros(2, 2, device=device), torch.tensor([5], device=device)
+    with keel.checked(on_bad):
+        assert x[x[0] > 0, i].shape == (0,)
+        assert F.embedding_bag(i * 0, x, i[:0]).shape == (0, 2)
+
+
+@pytest.mark.parametrize(("offsets", "sums"), [([0, 7], [3, 0]), ([0, 2, 1], [3, 0, 0])])
+def test_bad_offsets(device, offsets, sums):
+    i, offsets = torch.tensor([1, 2], device=device), torch.tensor(offsets, device=device)
+    table = torch.arange(3.0, device=device)[:, None]
+    with keel.checked(), pytest.raises(keel.OutOfRangeError, match=r"(offsets|bag_sizes)\[1\]"):
+        F.embedding_bag(i, table, offsets)
+    with keel.checked("skip"):
+        assert F.embedding_bag(i, table, offsets, mode="sum").flatten().tolist() == sums
+    assert [error.argument for error in keel.faults()] == ["bag_sizes"]
+
+
+@pytest.mark.parametrize(
+    "lookup",
+    [
+        lambda x, i: F.embedding(i, x, scale_grad_by_freq=True),
+        lambda x, i: F.embedding_bag(i[None], x, mode="sum", scale_grad_by_freq=True),
+    ],
+)
+def test_a_skipped_token_is_not_counted_as_row_0(device, lookup):
+    with keel.checked("skip"):
+        _, got = run(lookup, device, [0, 9, 9, 9])
+    assert_close(got, run(lookup, device, [0])[1])
+    assert len(keel.faults()) == 1
+
+
+def test_a_skipped_token_leaves_row_0_alone():
+    table, i = torch.full((2, 1), 5.0, requires_grad=True), torch.tensor([9])
+    with keel.checked("skip"):
+        F.embedding(i, table, max_norm=1.0, sparse=True).sum().backward()
+    assert (table.flatten().tolist(), table.grad._nnz()) == ([5, 5], 0)
+    assert len(keel.faults()) == 1
+
+
+def test_a_mean_over_no_weight_is_0_when_skipping(device):
+    weight = torch.tensor([0.0, 1, 1, 1], device=device)
+    with keel.checked("skip"):
+        got = run(lambda x, i: F.cross_entropy(x, i, weight), device, [9, 0, 0, 0])
+    assert not any(each.any() for each in got)
     assert len(keel.faults()) == 1
 
 
@@ -240,6 +314,7 @@ def test_compiled_code_runs_guarded_and_says_so():
         pytest.warns(RuntimeWarning, match="torch.compile is off"),
         pytest.raises(keel.OutOfRangeError),
     ):
+        torch.compiler.set_stance("default")
         loss(x, torch.tensor([3]))
     with torch.compiler.set_stance("fail_on_recompile"):
         assert loss(x, torch.tensor([2])) == want

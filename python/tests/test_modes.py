@@ -223,6 +223,22 @@ def test_meta_tensors(name):
         assert [(each.shape, each.is_meta) for each in got] == [(each.shape, True) for each in want]
 
 
+def test_an_option_that_only_an_outer_transform_differentiates():
+    image = torch.randn(1, 2, 3, 3, dtype=torch.float64)
+
+    def derivatives(volume):
+        def penalty(s):
+            return torch.func.grad(lambda a: volume(a, s.exp()).sum())(image).square().sum()
+
+        s = torch.tensor(0.1, dtype=torch.float64)
+        return torch.func.grad(penalty)(s), torch.func.jvp(lambda s: volume(image, s), (s,), (s,))
+
+    assert_close(
+        derivatives(lambda a, s: keel.spatial_correlation_sample(a, image, scale=s)[0, 0, 0]),
+        derivatives(lambda a, s: s * (a * image).sum((0, 1))),
+    )
+
+
 WITH_LABELS = [name for name in OPERATIONS if name not in ("soft_targets", "correlation", "stereo")]
 
 

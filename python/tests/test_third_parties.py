@@ -229,6 +229,23 @@ def test_run_passes_arguments_on_and_guards_spawned_processes(tmp_path):
     assert re.search(r"OutOfRangeError: index on cpu.*\n.*\n.*a script\.py:4", text)
 
 
+OUTLIVES = """
+import pickle, threading, torch
+class Own: pass
+def work():
+    threading.main_thread().join()
+    pickle.dumps(Own())
+    torch.zeros(2)[torch.tensor([2])]
+threading.Thread(target=work).start()
+"""
+
+
+def test_run_guards_threads_that_outlive_the_script(tmp_path):
+    (tmp_path / "train.py").write_text(OUTLIVES)
+    text = run_python("-m", "keel", "run", "--on-bad=skip", tmp_path / "train.py")
+    assert "bad values were skipped in 1 calls" in text
+
+
 def test_run_takes_a_module_and_refuses_what_it_would_not_guard():
     assert "loop" in run_python("-m", "keel", "run", "-m", "timeit", "-n", "1", "pass")
     assert "Put it first" in run_python(

@@ -24,7 +24,7 @@ def install(stack: ExitStack) -> None:
                 RuntimeWarning,
                 stacklevel=4,
             )
-        return original(callback)
+        return None  # Whatever stance the program sets meanwhile.
 
     stack.enter_context(torch.compiler.set_stance("force_eager"))
     wrap(stack, eval_frame, "_callback_from_stance", eagerly)

@@ -42,10 +42,15 @@ class Scene:
         self.batch = samples.latest()
         self.shape = None if indexed is None else list(indexed.shape)
         self.axis = axis
+        # Those of the indices, which are taken to be flat if they are not known.
+        self.extents = () if indexed is None else tuple(tensor.shape)
+        self.transposed = indexed is not None and list(tensor.stride()) != sorted(
+            tensor.stride(), reverse=True
+        )
         self.modules = _running_modules() if operation in _EMBEDDINGS else []
 
     def __call__(self, fault: _core.Fault, error: OutOfRangeError) -> list[str]:
-        if fault.real or fault.rank >= 0:
+        if fault.real or fault.rank >= 0 or fault.argument in ("offsets", "bag_sizes"):
             return []
         lines, row, by_value = [], None, fault.operation in _LOSSES
         if fault.operation in _EMBEDDINGS:
@@ -81,12 +86,20 @@ class Scene:
         text = f"The embedding{f' {name!r}' if name else ''} has {fault.limit} rows."
         last = name.rpartition(".")[2].lower()
         tokens = re.search(r"wte|word|tok(?!en_?type)|shared", last)
-        counts_up = fault.position[-1] == fault.value == fault.limit
         if fault.lowest < fault.limit:
             return text, True
-        if re.search(r"wpe|posit|(^|_)pos($|_)", last) or (counts_up and not tokens):
+        # Positions count up along the last axis, from 0 to 2, unless one is decoded at a time.
+        place = fault.position[-1] if fault.position else 0
+        if re.search(r"wpe|posit|(^|_)pos($|_)", last):
+            positions = place >= fault.value - 2 or self.extents[-1:] == (1,)
+        else:
+            positions = not tokens and place == fault.value == fault.limit >= 16
+        if positions:
             return f"{text} It holds positions, so the sequence is too long: truncate it.", False
-        if (tokens or fault.limit >= 1000) and fault.highest < 1.1 * fault.limit + 16:
+        sequences = len(self.extents) > 1 and re.fullmatch(r"(emb\w*|encoder)?", last)
+        if (
+            tokens or (sequences and fault.limit >= 1000)
+        ) and fault.highest < 1.1 * fault.limit + 16:
             text += (
                 " These ids are just past its end, as added tokens are: if the tokenizer has any, "
                 "resize the embedding to match."
@@ -99,9 +112,12 @@ class Scene:
         return fault.limit == self.part.rows <= fault.lowest and fault.highest < self.part.total
 
     def _row_of_part(self, fault: _core.Fault) -> int | None:
-        """Labels and tokens are laid out by row, even once they are flattened."""
+        """Labels and tokens are laid out as they came in, even once they are flattened."""
         part = self.part
-        if part is None or fault.operation not in _LOSSES + _EMBEDDINGS or fault.total % part.rows:
+        if part is None or fault.operation not in _LOSSES + _EMBEDDINGS or self.transposed:
+            return None
+        flat = len(self.extents) <= 1
+        if not any(s == self.extents or (flat and s.numel() == fault.total) for s in part.shapes):
             return None
         if part.axis > 0:
             return fault.position[part.axis] if part.axis < len(fault.position) else None
@@ -110,20 +126,19 @@ class Scene:
     def _samples(self, fault: _core.Fault, error: OutOfRangeError, by_value: bool) -> list[str]:
         """A tensor of a recent batch that has the value in the very place is sure to be the source.
 
-        Labels and tokens may have been shifted or split, so for those any tensor that holds it will
-        do, unless several point at different samples.
+        Labels and tokens may have been shifted or split, so for those a tensor that holds it is a
+        likely one, unless several point at different samples.
         """
         batches = samples.up_to(self.batch)
         for exactly in (True, False) if by_value else (True,):
             for batch in batches[:2]:  # Some wrappers fetch one batch ahead.
-                found = {
-                    _bad_rows(x, fault)
-                    for x in batch.tensors
-                    if (self._in_place(x, fault) if exactly else (x.long() == fault.value).any())
-                }
+                holds = self._in_place if exactly else _somewhere
+                found = {_bad_rows(x, fault) for x in batch.tensors if holds(x, fault)}
                 if len(found) == 1:
-                    error.samples = tuple(batch.indices[row] for row in found.pop())
-                    return _datasets.describe(batch.dataset, error.samples, fault.limit)
+                    error.samples, doubt = _indices(batch, found.pop(), fault)
+                    if not exactly:
+                        doubt = ["That is a match by value alone, in the latest batches.", *doubt]
+                    return _datasets.describe(batch.dataset, error.samples, fault.limit) + doubt
                 if found:
                     return []
         return []
@@ -133,6 +148,28 @@ class Scene:
             tensor = tensor[self.part.first : self.part.first + self.part.rows]
         same_size = tensor.numel() == fault.total
         return same_size and int(tensor.flatten()[fault.flat_position]) == fault.value
+
+
+def _somewhere(tensor: Tensor, fault: _core.Fault) -> bool:
+    """One value for each sample, were it the source of just as many, would have been in place."""
+    column = tensor.dim() == 1 and len(tensor) == fault.total
+    return not column and bool((tensor.long() == fault.value).any())
+
+
+def _indices(
+    batch: samples.Batch, rows: tuple[int, ...], fault: _core.Fault
+) -> tuple[tuple[int, ...], list[str]]:
+    """The samples behind those rows, and any doubt about them."""
+    by_row = tuple(batch.indices[row] for row in rows)
+    if batch.in_order:
+        return by_row, []
+    if (listed := _datasets.listed_labels(batch.dataset)) is not None:
+        own = listed[batch.indices]
+        if (own == fault.value).any():
+            return tuple(batch.indices[row] for row in _bad_rows(own, fault)), []
+    return by_row, [
+        "That holds if the loader's collate_fn keeps one row for each sample, in order."
+    ]
 
 
 def _bad_rows(tensor: Tensor, fault: _core.Fault) -> tuple[int, ...]:

@@ -5,6 +5,7 @@ Writes are guarded just before their CPU or CUDA kernel. Lookups are also guarde
 so that it saves the cleaned indices, and differentiates the zeros that replace a bad result.
 """
 
+import sys
 import threading
 import warnings
 from collections.abc import Callable
@@ -55,7 +56,7 @@ class Call:
         self.operation, self.run = operation, run
         self.skips = Guard.on_bad == "skip"
 
-    def _can_wait(self, tensor: Tensor) -> bool:
+    def can_wait(self, tensor: Tensor) -> bool:
         if not capturing(tensor.device):
             return True
         text = f"keel.checked() cannot guard {self.operation} in a CUDA graph, since it would wait."
@@ -86,7 +87,7 @@ class Call:
     ) -> None:
         """Raises unless `indices` fit that axis of `indexed`, or are below `limit`."""
         limit = _extent(indexed, axis) if limit is None else limit
-        if _readable(indices) and limit is not None and self._can_wait(indices):
+        if _readable(indices) and limit is not None and self.can_wait(indices):
             self._check("raise", name, _unique(indices), indexed, axis, limit, **options)
 
     def clean(
@@ -107,7 +108,7 @@ class Call:
 
     def require_probabilities(self, name: str, values: Tensor, interval: _core.Interval) -> None:
         readable = values.is_floating_point() and values.itemsize > 1 and values.numel() > 0
-        if readable and self._can_wait(values):
+        if readable and self.can_wait(values):
             call = begin(values, "raise")
             _core.check_probabilities(call, values, self.operation, name, interval)
 
@@ -130,7 +131,7 @@ def _kernel(rule: Rule, original: Any, early: bool, keys: Any, *args: Any, **kwa
         passes = not plain(*(x for x in tree_leaves(args) if isinstance(x, Tensor)))
     else:  # The gradient of a lookup has the same indices.
         node: Any = None if rule.lookup else torch._C._current_autograd_node()
-        passes = node is not None and _CHECKED in node.metadata
+        passes = node is not None and _CHECKED in node.metadata and not _from_a_hook()
     if passes or Guard.on_bad is None:
         return run(*args, **kwargs)
     _thread.inside = True
@@ -139,6 +140,15 @@ def _kernel(rule: Rule, original: Any, early: bool, keys: Any, *args: Any, **kwa
         return rule.function(call, *args, **kwargs)
     finally:
         _thread.inside = False
+
+
+def _from_a_hook() -> bool:
+    """Whether Python code, and not the autograd node itself, has called `_kernel`."""
+    caller = sys._getframe(1).f_back
+    return caller is not None and caller.f_code not in _OWN_CALLERS
+
+
+_OWN_CALLERS = (torch.autograd.graph._engine_run_backward.__code__, _kernel.__code__)
 
 
 def _marked(run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

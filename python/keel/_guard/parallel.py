@@ -16,6 +16,7 @@ class Part(NamedTuple):
     rows: int
     total: int
     axis: int
+    shapes: tuple[torch.Size, ...]  # Of its integer tensors.
 
 
 parts: dict[torch.device, Part] = {}  # While DataParallel runs.
@@ -23,18 +24,19 @@ parts: dict[torch.device, Part] = {}  # While DataParallel runs.
 
 def _apply(original: Callable[..., Any], self: Any, replicas: Any, inputs: Any, kwargs: Any) -> Any:
     shares = [
-        next((x for x in tree_leaves(each) if isinstance(x, Tensor) and x.dim() > self.dim), None)
+        [x for x in tree_leaves(each) if isinstance(x, Tensor) and x.dim() > self.dim]
         for each in zip(inputs, kwargs or [{}] * len(inputs), strict=True)
     ]
-    sizes = {x.device: x.shape[self.dim] for x in shares if x is not None}
-    first = 0
-    for device, rows in sizes.items():
-        parts[device] = Part(first, rows, sum(sizes.values()), self.dim)
-        first += rows
+    given = {share[0].device: share for share in shares if share}
+    first, total = 0, sum(share[0].shape[self.dim] for share in given.values())
+    for device, share in given.items():
+        shapes = tuple(x.shape for x in share if not x.is_floating_point())
+        parts[device] = Part(first, share[0].shape[self.dim], total, self.dim, shapes)
+        first += parts[device].rows
     try:
         return original(self, replicas, inputs, kwargs)
     finally:
-        for device in sizes:
+        for device in given:
             parts.pop(device, None)
 
 

@@ -14,6 +14,11 @@ from keel._guard.kernels import Call, Rule
 
 RULES: list[Rule] = []
 MEAN = 1  # Of ATen's reductions.
+_UNFILLABLE = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64} | {
+    dtype: torch.int8
+    for dtype in vars(torch).values()
+    if isinstance(dtype, torch.dtype) and dtype.is_floating_point and dtype.itemsize == 1
+}
 
 
 def _rule(operation: str, *overloads: str, lookup: bool = False) -> Callable[[Any], Any]:
@@ -33,7 +38,10 @@ def _zeroed(result: Tensor, bad: Tensor | None, before: int = 0, after: int = 0)
     if bad is None:
         return result
     mask = bad.to(result.device).reshape((1,) * before + bad.shape + (1,) * after)
-    return result.masked_fill_(mask if result.dim() else mask.reshape(()), 0)
+    same_width = _UNFILLABLE.get(result.dtype)
+    bits = result if same_width is None else result.detach().view(same_width)
+    bits.masked_fill_(mask if result.dim() else mask.reshape(()), 0)
+    return result
 
 
 # Labels
@@ -42,32 +50,48 @@ def _zeroed(result: Tensor, bad: Tensor | None, before: int = 0, after: int = 0)
 @_rule("cross_entropy", "cross_entropy_loss", lookup=True)
 @_rule("nll_loss", "nll_loss_nd", "nll_loss_forward", "nll_loss2d_forward", lookup=True)
 def _loss(call: Call, input: Tensor, target: Tensor, *rest: Any) -> Any:
-    _, reduction, ignore_index, *_ = _with_defaults(rest, None, MEAN, -100)
+    weight, reduction, ignore_index, *_ = _with_defaults(rest, None, MEAN, -100)
     axis = min(input.dim() - 1, 1)
     target, bad = call.clean("target", target, input, axis, ignore_index=ignore_index)
-    result = call.run(input, target, *rest)
     if bad is None or reduction != MEAN:
-        return result
-    # A mean over nothing is NaN, which skipping must not cause.
-    empty = bad.any() & (target == ignore_index).all()
+        return call.run(input, target, *rest)
+    # A mean over no weight is NaN, which skipping must not cause.
+    counts = target != ignore_index
+    if weight is not None and weight.shape == (input.shape[axis],):
+        counts &= weight[target * counts] != 0
+    empty = bad.any() & ~counts.any()
+    result = call.run(input, target.masked_fill(empty, ignore_index), *rest)
     if isinstance(result, tuple):
         return result[0].masked_fill(empty, 0), *result[1:]
     return result.masked_fill(empty, 0)
 
 
-# These matter only if autograd saved labels or tokens that were not cleaned.
+# These matter only if autograd saved labels or tokens that were not cleaned, as it does under
+# torch.func and dispatch modes. When skipping, the forward pass has reported them.
 
 
 @_rule("nll_loss_backward", "nll_loss_backward", "nll_loss2d_backward")
 def _loss_backward(call: Call, grad: Tensor, input: Tensor, target: Tensor, *rest: Any) -> Any:
-    call.require("target", target, input, min(input.dim() - 1, 1), ignore_index=rest[2])
+    axis, ignore_index = min(input.dim() - 1, 1), rest[2]
+    if call.skips:
+        target = target.long().masked_fill(_outside(target, input.shape[axis]), ignore_index)
+    else:
+        call.require("target", target, input, axis, ignore_index=ignore_index)
     return call.run(grad, input, target, *rest)
 
 
 @_rule("embedding_backward", "embedding_dense_backward")
 def _embedding_backward(call: Call, grad: Tensor, indices: Tensor, rows: int, *rest: Any) -> Any:
+    if call.skips:  # Bad ones go to one more row, which is dropped.
+        indices = indices.masked_fill(_outside(indices, rows), rows)
+        return call.run(grad, indices, rows + 1, *rest)[:rows]
     call.require("input", indices, grad.new_empty(()).expand(rows, grad.shape[-1]), 0)
     return call.run(grad, indices, rows, *rest)
+
+
+def _outside(indices: Tensor, limit: int) -> Tensor:
+    indices = indices.long()
+    return (indices < 0) | (indices >= limit)
 
 
 # Lookups
@@ -76,35 +100,52 @@ def _embedding_backward(call: Call, grad: Tensor, indices: Tensor, rows: int, *r
 @_rule("embedding", "embedding", lookup=True)
 def _embedding(call: Call, weight: Tensor, indices: Tensor, *rest: Any) -> Tensor:
     indices, bad = call.clean("input", indices, weight, 0)
-    return _zeroed(call.run(weight, indices, *rest), bad, after=1)
+    _, by_frequency, sparse = _with_defaults(rest, -1, False, False)
+    if bad is None or not _must_drop(call, bad, by_frequency or sparse):
+        return _zeroed(call.run(weight, indices, *rest), bad, after=1)
+    result = weight.new_zeros(indices.numel(), weight.shape[1])
+    good = (~bad).flatten().nonzero().flatten()
+    result = result.index_copy(0, good, call.run(weight, indices.flatten()[good], *rest))
+    return result.unflatten(0, indices.shape) if indices.dim() else result[0]
+
+
+def _must_drop(call: Call, bad: Tensor, counted: bool) -> bool:
+    """A gradient that is sparse or scaled by frequency would count the stand-in row. This waits."""
+    return counted and call.can_wait(bad) and bool(bad.any())
 
 
 @_rule("embedding", "embedding_renorm_")
 def _renormalize(call: Call, weight: Tensor, indices: Tensor, *rest: Any) -> Tensor:
     """It comes before the lookup, for max_norm. When skipping, the lookup reports the fault."""
-    if not call.skips or not len(weight):
+    if not call.skips or not len(weight) or not indices.numel():
         call.require("input", indices, weight, 0)
-    elif indices.numel():
-        # A bad index becomes a good one of this batch, if there is any.
-        good = (indices >= 0) & (indices < len(weight))
-        indices = torch.where(good, indices, (indices * good).max())
-    return call.run(weight, indices, *rest)
+        return call.run(weight, indices, *rest)
+    # Row 0 stands in, and is put back unless it was asked for.
+    first = weight[0].clone()
+    call.run(weight, indices.masked_fill(_outside(indices, len(weight)), 0), *rest)
+    weight[0] = torch.where((indices == 0).any(), weight[0], first)
+    return weight
 
 
 @_rule("embedding_bag", "embedding_bag", "embedding_bag.padding_idx", lookup=True)
 def _bags(call: Call, weight: Tensor, indices: Tensor, offsets: Tensor, *rest: Any) -> Any:
     indices, bad = call.clean("input", indices, weight, 0)
-    if not call.skips:
-        call.require("offsets", offsets, indices, 0, indices.numel() + 1)
-    if bad is None or indices.dim() != 1:
+    if indices.dim() != 1 or offsets.dim() != 1 or not len(offsets):
         return call.run(weight, indices, offsets, *rest)
-    # Bad entries move behind the others, into one more bag, which is dropped.
+    offsets = _in_order(call, offsets, len(indices))
+    if bad is None:
+        return call.run(weight, indices, offsets, *rest)
     scale, mode, sparse, weights, closed, *padding = _with_defaults(
         rest, False, 0, False, None, False
     )
-    order = bad.to(torch.uint8).argsort(stable=True)
     kept_before = torch.nn.functional.pad((~bad).cumsum(0), (1, 0))
     starts = kept_before[offsets]
+    if _must_drop(call, bad, scale or sparse):
+        weights = None if weights is None else weights[~bad]
+        options = (scale, mode, sparse, weights, closed, *padding)
+        return call.run(weight, indices[~bad], starts.to(offsets.dtype), *options)
+    # Bad entries move behind the others, into one more bag, which is dropped.
+    order = bad.to(torch.uint8).argsort(stable=True)
     starts = torch.cat([starts, starts.new_full((1,), len(bad)) if closed else kept_before[-1:]])
     weights = None if weights is None else weights[order]
     bags, *others = call.run(
@@ -119,6 +160,15 @@ def _bags(call: Call, weight: Tensor, indices: Tensor, offsets: Tensor, *rest: A
         *padding,
     )
     return bags[:-1], *others
+
+
+def _in_order(call: Call, offsets: Tensor, count: int) -> Tensor:
+    """When skipping, a bag that ends before it starts is empty."""
+    places = torch.empty(count + 1, device="meta")
+    if not call.skips:
+        call.require("offsets", offsets, places, 0)
+    _, bad = call.clean("bag_sizes", offsets.diff(append=offsets.new_full((1,), count)), places, 0)
+    return offsets if bad is None else offsets.clamp(0, count).cummax(0).values
 
 
 @_rule("index_select", "index_select", "index_select.out", lookup=True)
@@ -150,20 +200,26 @@ def _is_mask(index: Tensor) -> bool:
     return index.dtype in (torch.bool, torch.uint8)
 
 
-def _axes(indices: Sequence[Tensor | None]) -> list[tuple[int, int, Tensor]]:
-    """Each integer index's place in the list, and its axis. None is checked if one is empty."""
-    found, axis = [], 0
+def _axes(input: Tensor, indices: Sequence[Tensor | None]) -> list[tuple[int, int, Tensor]]:
+    """Each integer index's place in the list, and its axis. None is checked if nothing is read."""
+    found, masks, axis = [], [], 0
     for place, index in enumerate(indices):
-        if index is not None and not _is_mask(index):
+        if index is not None and _is_mask(index):
+            masks.append(index)
+        elif index is not None:
             found.append((place, axis, index))
         axis += index.dim() if index is not None and _is_mask(index) else 1
-    return found if all(index.numel() for _, _, index in found) else []
+    if not all(index.numel() for _, _, index in found):
+        return []
+    if not input.numel():
+        return [each for each in found if input.shape[each[1] : each[1] + 1] == (0,)]
+    return found if found and all(mask.any() for mask in masks) else []  # Masks wait anyway.
 
 
 @_rule("index", "index.Tensor", "index.Tensor_out", lookup=True)
 def _index(call: Call, input: Tensor, indices: list[Tensor | None], **out: Tensor) -> Tensor:
     indices, masks = list(indices), []
-    for place, axis, index in _axes(indices):
+    for place, axis, index in _axes(input, indices):
         indices[place], bad = call.clean("indices", index, input, axis, wrap_negative=True)
         masks += [] if bad is None else [bad]
     result = call.run(input, indices, **out)
@@ -183,7 +239,7 @@ def _index(call: Call, input: Tensor, indices: list[Tensor | None], **out: Tenso
 
 @_rule("index_put", "_index_put_impl_")
 def _put_at(call: Call, input: Tensor, indices: list[Tensor | None], *rest: Any) -> Tensor:
-    for _, axis, index in _axes(indices):
+    for _, axis, index in _axes(input, indices):
         call.require("indices", index, input, axis, wrap_negative=True)
     return call.run(input, indices, *rest)
 

@@ -25,6 +25,7 @@ class Batch(NamedTuple):
     dataset: Any
     indices: list[int]
     tensors: list[Tensor]  # Each has a row for each index.
+    in_order: bool  # Known to be. A collate_fn may sort or transpose.
 
 
 _recent: deque[Batch] = deque(maxlen=_BATCHES)
@@ -71,7 +72,8 @@ def _next(original: Callable[..., Any], loader: Any) -> Any:
     except TypeError:  # A stream has no indices, and a loader without batches no list of them.
         indices = []
     tensors = list(_integers(batch, len(indices))) if indices else []
-    _recent.append(Batch(next(_serials), loader._dataset, indices, tensors))
+    in_order = loader._collate_fn is torch.utils.data.default_collate
+    _recent.append(Batch(next(_serials), loader._dataset, indices, tensors, in_order))
     return batch
 
 

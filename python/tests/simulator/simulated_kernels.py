@@ -220,3 +220,5 @@ def install():
         [x.detach().to(torch.device("cuda", device)) for x in tensors] for device in devices
     ]
     torch.cuda.device_count = torch._C._cuda_getDeviceCount  # Not NVML's count of real ones.
+    # DistributedDataParallel logs times, which simulated events do not have.
+    torch.distributed.Logger.set_runtime_stats_and_log = lambda self: None

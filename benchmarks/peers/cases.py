@@ -91,6 +91,19 @@ def cross_entropy(shape: list[int], name: str, backward: bool, **like: Any) -> C
     return case
 
 
+def capped_cross_entropy(shape: list[int], name: str, backward: bool, **like: Any) -> Case:
+    def plain(x: Tensor, y: Tensor) -> Tensor:
+        return F.cross_entropy(30 * torch.tanh(x / 30), y)
+
+    x = 8 * torch.randn(shape, **like)
+    y = torch.randint(shape[1], shape[:1], device=x.device)
+    peers = {"PyTorch": lambda: plain, "torch.compile": compiled(plain)}
+    case = make_case(name, backward, [x, y], partial(keel.cross_entropy, softcap=30), peers)
+    uncapped = make_case(name, backward, [x, y], keel.cross_entropy, {})
+    case.yardsticks["keel without the cap"] = uncapped.keel
+    return case
+
+
 def shift_multiply_sum(a: Tensor, b: Tensor, patch: int, step: int) -> Tensor:
     height, width = a.shape[2:]
     padded = F.pad(b, [patch // 2 * step] * 4)
@@ -184,6 +197,29 @@ def pair_loss(
     return make_case(name, backward, inputs, ours, peers)
 
 
+def tight_classes(rows: int, name: str, backward: bool, **like: Any) -> Case:
+    """As trained embeddings are: ten centres, and a little noise."""
+    noise = torch.randn(rows, 128, **like)
+    y = torch.randint(10, [rows], device=noise.device)
+    x = torch.randn(10, 128, **like)[y] + 0.02 * noise
+    # The peers' distances lose most of their digits between such rows.
+    case = make_case(name, backward, [x, y], keel.contrastive_loss, {})
+    case.yardsticks["keel on random rows"] = bind(keel.contrastive_loss, backward, noise, y)
+    return case
+
+
+def two_classes(rows: int, name: str, backward: bool, **like: Any) -> Case:
+    """The peers would list every triplet, and run out of memory."""
+    x = torch.randn(rows, 128, **like)
+    y = torch.arange(rows, device=x.device) % 2
+    case = make_case(name, backward, [x, y], keel.triplet_margin_loss, {})
+    quarter = x[: rows // 4], y[: rows // 4]
+    case.yardsticks["keel on a quarter of the rows"] = bind(
+        keel.triplet_margin_loss, backward, *quarter
+    )
+    return case
+
+
 def cases(device: torch.device, quick: bool, wanted: str) -> Iterator[Callable[[], Case]]:
     f32, bf16, cut = torch.float32, torch.bfloat16, 16 if quick else 1
     flownet = partial(correlation, [4, 256 // cut, 48, 64], 21, 2)
@@ -198,6 +234,12 @@ def cases(device: torch.device, quick: bool, wanted: str) -> Iterator[Callable[[
         (
             "cross-entropy 8 x 19 x 256 x 512",
             partial(cross_entropy, [8, 19, 256 // cut, 512]),
+            [True],
+            f32,
+        ),
+        (
+            "cross-entropy 2048 x 50257, softcap",
+            partial(capped_cross_entropy, [2048 // cut, 50257]),
             [True],
             f32,
         ),
@@ -218,6 +260,8 @@ def cases(device: torch.device, quick: bool, wanted: str) -> Iterator[Callable[[
         ),
         ("contrastive 4096 x 128", contrastive, [True], f32),
         ("contrastive 4096 x 128, all active", partial(contrastive, dense=True), [True], f32),
+        ("contrastive 4096 x 128, tight classes", partial(tight_classes, 4096 // cut), [True], f32),
+        ("triplet 4096 x 128, two classes", partial(two_classes, 4096 // cut), [True], f32),
         ("triplet 1024 x 128", partial(pair_loss, 1024 // cut, "TripletMarginLoss"), [True], f32),
     ]
     if device.type == "cuda":  # The headlines come first, for a run that is cut short.

@@ -109,8 +109,8 @@ def main() -> None:
         if flags.svg and ratios:
             title = f"Times faster than the fastest peer, on {where} (logarithmic)"
             flags.svg.write_text(chart(title, ratios))
-    if not ratios and not disputes:
-        sys.exit("no case with a peer matches the filter")
+    if not results["cases"]:
+        sys.exit("no case matches the filter")
     if disputes:
         sys.exit("\n".join(disputes))
 

@@ -238,8 +238,14 @@ class Driver {
 
   absl::Status AllTriplets() {
     KEEL_ASSIGN_OR_RETURN(Totals * partials, op_.Scratch<Totals>(anchors()));
+    Positive<A>* sorted = nullptr;
+    int largest = 0;
+    if (!op_.device().is_cuda()) {
+      for (int i = 0; i < band_.size; ++i) largest = std::max(largest, band_.classes.of[i].size);
+      KEEL_ASSIGN_OR_RETURN(sorted, op_.Scratch<Positive<A>>(int64_t{band_rows_} * largest));
+    }
     KEEL_RETURN_IF_ERROR(ForBands(false, [&](int done) {
-      const TripletTerms<A> step{band_, margin(0), partials + done};
+      const TripletTerms<A> step{band_, margin(0), partials + done, sorted, largest};
       // Each element is visited once for each positive, and a class has several.
       KEEL_RETURN_IF_ERROR(Run(op_, step, band_.rows, int64_t{4} * band_.size, Widest::kBlock));
       return wants_gradient_ ? Pull(true) : absl::OkStatus();

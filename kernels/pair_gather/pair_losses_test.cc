@@ -140,6 +140,31 @@ TEST_P(PairLossTest, SeveralBands) {
       {Kind::kContrastive, random.Normal(2100 * 8), random.Below(2100, 50), 8, kF32, {}, 0, 3}));
 }
 
+// Classes on both sides of the size from which the CPU sorts them.
+TEST_P(PairLossTest, TripletsOfLargeClasses) {
+  for (int seed = 0; seed < Rounds(9, 1); ++seed) {
+    Random random(seed);
+    Integers labels;
+    for (const int64_t size : {int64_t{63}, int64_t{64}, random.Between(65, 90), int64_t{1}})
+      labels.insert(labels.end(), size, size);
+    std::rotate(labels.begin(), labels.begin() + 30, labels.end());
+    const int64_t rows = std::ssize(labels);
+    const DistanceOptions distance = {kMetrics[seed % 3], seed % 2 == 0};
+    EXPECT_TRUE(Check(device(), {Kind::kTriplet, random.Normal(rows * 4, kF64), labels, 4, kF64,
+                                 distance, 0, random.Pick({0.1, 50.0})}));
+    // Whole numbers give many ties, and keep every term away from the hinge.
+    const Integers whole = random.Below(rows * 4, 3);
+    EXPECT_TRUE(Check(device(), {Kind::kTriplet,
+                                 Values(whole.begin(), whole.end()),
+                                 labels,
+                                 4,
+                                 kF32,
+                                 {kMetrics[1 + seed % 2], false},
+                                 0,
+                                 0.5}));
+  }
+}
+
 TEST_P(PairLossTest, NearlyAndExactlyEqualRows) {
   Random random(1);
   constexpr int64_t kRows = 40, kWidth = 20;

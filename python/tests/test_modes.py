@@ -180,8 +180,8 @@ TRANSFORMS += [jit_traced, fx_traced, exported]
 def test_the_right_answer(name, mode):
     function, (x, y) = OPERATIONS[name], sample("cpu", torch.float64)
     want = with_gradient(function, x, y)
-    # vmap leaves these labels as they are.
-    refused = name in EAGER and mode in TRANSFORMS and (name, mode) != ("checks", func_vmap)
+    labels_as_they_are = name == "checks" and mode in (func_grad, func_jacrev, func_vmap)
+    refused = name in EAGER and mode in TRANSFORMS and not labels_as_they_are
     with pytest.raises(NotImplementedError, match="Keel") if refused else contextlib.nullcontext():
         for got, expected in zip(mode(function, x, y), want, strict=True):
             assert_close(expected if got is None else got, expected)

@@ -64,8 +64,16 @@ HWY_INLINE void StoreGaps(const Band<A>& band, int r, int j, const A* products) 
   if (j + kLanes<A> <= band.size) {
     const Vec<A> both = hn::Add(Splat(band.squares[band.first + r]), LoadWide(band.squares + j));
     const Vec<A> squared = hn::NegMulAdd(Splat<A>(2), product, both);
-    if (hn::AllFalse(Tag<A>(), hn::Le(squared, hn::Mul(both, Splat<A>(kNearRatio))))) {
-      return StoreRounded(band.metric == Metric::kL2 ? hn::Sqrt(squared) : squared, gaps);
+    const auto near = hn::Le(squared, hn::Mul(both, Splat<A>(kNearRatio)));
+    const Vec<A> gap = band.metric == Metric::kL2 ? hn::Sqrt(squared) : squared;
+    if (hn::AllFalse(Tag<A>(), near)) return StoreRounded(gap, gaps);
+    if (!Below(band.first + r - j, kLanes<A>)) {  // The diagonal is not marked.
+      StoreRounded(hn::IfThenElse(near, Splat<A>(-1), gap), gaps);
+      SetFlag(band.near_rows[band.first + r]);
+      int* const flags = band.near_columns + j;  // A panel's columns are one thread's.
+#pragma omp simd
+      for (int i = 0; i < kLanes<A>; ++i) flags[i] |= gaps[i] < 0;
+      return;
     }
   }
   for (int i = 0; i < std::min(kLanes<A>, band.size - j); ++i)

@@ -6,6 +6,7 @@
 
 #include "kernels/common/cpu/targets.h"
 #include "kernels/pair_gather/cpu/kernels.h"
+#include "kernels/pair_gather/cpu/sorted_triplets.h"
 #include "kernels/pair_gather/steps/all.h"
 
 #undef HWY_TARGET_INCLUDE
@@ -13,9 +14,12 @@
 #include "hwy/foreach_target.h"
 // After foreach_target.h, which includes this file again for each instruction set.
 #include "hwy/highway.h"
+#include "kernels/common/cpu/simd-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace keel::internal::pair_gather::HWY_NAMESPACE {
+
+using namespace internal::HWY_NAMESPACE;  // NOLINT(google-build-using-namespace)
 
 constexpr int kBatch = 1024;  // Addresses worked out before any is used.
 constexpr int kAhead = 32;    // About as many cache misses as a core can have in flight.
@@ -33,15 +37,38 @@ struct SoloTeam {
   }
   static void Sync() {}
 
+  // Of prepared rows, which are whole pairs of vectors. The compiler's own reduction would add its
+  // lanes one at a time.
+  template <typename A>
+  static A SquaredDistance(const A* a, const A* b, int width) {
+    A total = 0;
+    for (int begin = 0; begin < width; begin += kTermsInSum) {
+      Vec<A> even = Splat<A>(0), odd = even;
+      for (int k = begin; k < std::min(begin + kTermsInSum, width); k += 2 * kLanes<A>) {
+        const Vec<A> x = hn::Sub(LoadWide(a + k), LoadWide(b + k)),
+                     y = hn::Sub(LoadWide(a + k + kLanes<A>), LoadWide(b + k + kLanes<A>));
+        even = hn::MulAdd(x, x, even);
+        odd = hn::MulAdd(y, y, odd);
+      }
+      total += hn::ReduceSum(Tag<A>(), hn::Add(even, odd));
+    }
+    return total;
+  }
+
   template <typename Test, typename Body>
   static void Where(int count, Test test, Body body) {
     for (int base = 0; base < count; base += 64) {
       const int end = std::min(base + 64, count);
       int found = 0;
       for (int j = base; j < end; ++j) found |= test(j);
-      for (int j = base; j < end && found != 0; ++j) {
-        if (test(j)) body(j);
+      if (found == 0) continue;
+      // Listed without a branch, which could not be predicted.
+      int passed[64], size = 0;
+      for (int j = base; j < end; ++j) {
+        passed[size] = j;
+        size += test(j);
       }
+      for (int i = 0; i < size; ++i) body(passed[i]);
     }
   }
 };
@@ -80,6 +107,17 @@ HWY_INLINE bool RunPlain(const Step&, int64_t, int) {
 
 HWY_INLINE bool RunPlain(const GatherKeys& step, int64_t first, int count) {
   return PlainOffsets(step.lookup, first, count, reinterpret_cast<int64_t*>(step.keys + first));
+}
+
+template <typename A>
+HWY_INLINE bool RunPlain(const TripletTerms<A>& step, int64_t first, int count) {
+  if (step.largest_class < kLeastSortedClass) return false;
+  for (int64_t r = first; r < first + count; ++r) {
+    const bool large = step.band.classes.of[step.band.first + r].size >= kLeastSortedClass;
+    step.SetClassAside(r, SoloTeam{});
+    step.Finish(r, SoloTeam{}, large ? CountBySorting(step, r) : step.CountOneByOne(r, SoloTeam{}));
+  }
+  return true;
 }
 
 template <typename Unit>

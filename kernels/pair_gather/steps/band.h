@@ -25,7 +25,8 @@ KEEL_HOST_DEVICE void SetFlag(int& flag) {
 #ifdef __CUDA_ARCH__
   *static_cast<volatile int*>(&flag) = 1;
 #else
-  __atomic_store_n(&flag, 1, __ATOMIC_RELAXED);
+  // Storing each time would send its cache line to and fro between cores.
+  if (__atomic_load_n(&flag, __ATOMIC_RELAXED) == 0) __atomic_store_n(&flag, 1, __ATOMIC_RELAXED);
 #endif
 }
 
@@ -229,10 +230,24 @@ struct ContrastiveTerms {
   const Totals* mean_of;
 };
 
+// From this size of class on, the CPU sorts an anchor's positives, and each negative searches them.
+inline constexpr int kLeastSortedClass = 64;
+
+template <typename A>
+struct Positive {
+  A gap;
+  int row, negatives;
+};
+
 // An item is an anchor, which meets its positives one at a time. The weights are those of the sum.
 template <typename A>
 struct TripletTerms {
   KEEL_STEP void operator()(int64_t r, Team team) const {
+    SetClassAside(r, team);
+    Finish(r, team, CountOneByOne(r, team));
+  }
+
+  KEEL_STEP void SetClassAside(int64_t r, Team team) const {
     const Classes& classes = band.classes;
     const Membership m = classes.of[band.first + r];
     A *gaps = band.Gaps(r), *weights = band.Weights(r);
@@ -248,6 +263,15 @@ struct TripletTerms {
       gaps[j] = marked ? std::copysign(kInfinity<A>, gaps[j]) : kInfinity<A>;
     }
     team.Sync();
+  }
+
+  // Leaves the positives' weights, and minus each negative's count of terms.
+  KEEL_STEP Totals::Side CountOneByOne(int64_t r, Team team) const {
+    const Classes& classes = band.classes;
+    const Membership m = classes.of[band.first + r];
+    A *gaps = band.Gaps(r), *weights = band.Weights(r);
+    const bool marked = band.distances();
+    const int size = band.size;
     Totals::Side total = {};
     for (int k = 0; k < m.size - 1; ++k) {
       const int positive = classes.Positive(m, k);
@@ -267,6 +291,12 @@ struct TripletTerms {
       total = {total.sum + sum, total.count + count};
       if (owner) weights[positive] = count * SlopeAt(band.metric, gap);
     }
+    return total;
+  }
+
+  KEEL_STEP void Finish(int64_t r, Team team, Totals::Side total) const {
+    A *gaps = band.Gaps(r), *weights = band.Weights(r);
+    const int size = band.size;
     const Metric metric = band.metric;
     KEEL_SIMD()
     for (int j = team.lane(); j < size; j += team.size()) {
@@ -280,6 +310,8 @@ struct TripletTerms {
   Band<A> band;
   A margin;
   Totals* partials;
+  Positive<A>* sorted = nullptr;  // CPU: room to sort, [rows][largest_class].
+  int largest_class = 0;
 };
 
 // Writes each anchor's hardest triplet, with -1 for a missing positive or negative.

@@ -33,14 +33,16 @@ KEEL_HOST_DEVICE A SlopeAt(Metric metric, A gap) {
   return gap == 0 ? 0 : 1 / gap;
 }
 
-// The team's sum of term(k) over [0, size). Blocks keep a long sum's rounding from adding up.
+// Blocks of this many keep a long sum's rounding from adding up.
+inline constexpr int kTermsInSum = 1024;
+
+// The team's sum of term(k) over [0, size).
 template <typename A, typename Team, typename Term>
 KEEL_HOST_DEVICE A SumInBlocks(Team team, int size, Term term) {
-  constexpr int kBlock = 1024;
   A total = 0;
-  for (int begin = 0; begin < size; begin += kBlock) {
+  for (int begin = 0; begin < size; begin += kTermsInSum) {
     A sum = 0;
-    const int end = Min(begin + kBlock, size);
+    const int end = Min(begin + kTermsInSum, size);
     KEEL_SIMD(reduction(+ : sum))
     for (int k = begin + team.lane(); k < end; k += team.size()) sum += term(k);
     total += sum;
@@ -53,6 +55,10 @@ template <typename A>
 struct DirectGap {
   KEEL_STEP static A Of(Team team, Metric metric, const A* a, const A* b, int width) {
     const bool dot = metric == Metric::kDot;
+    if constexpr (requires { Team::SquaredDistance(a, b, width); }) {
+      if (metric == Metric::kL2) return std::sqrt(Team::SquaredDistance(a, b, width));
+      if (!dot) return Team::SquaredDistance(a, b, width);
+    }
     const A sum = SumInBlocks<A>(team, width, [&](int k) {
       const A difference = a[k] - b[k];
       return dot ? -a[k] * b[k] : difference * difference;

@@ -118,6 +118,15 @@ void CheckRandomCall(Device device, uint64_t seed, const Dims& shape, DType dtyp
   run({.loss = b.Out(loss_dtype, loss_shape), .grad_logits = in.logits});
 }
 
+TEST_P(CrossEntropyTest, SmoothingOverClassesMaskedWithTheLowestFloat) {
+  Workbench b(device());
+  constexpr double kLowest = std::numeric_limits<float>::lowest();
+  Values logits(1000, 0);
+  std::fill_n(logits.begin() + 500, 8, kLowest);
+  const Result got = Evaluate(b, kF32, {1, 1000}, logits, {0}, {.label_smoothing = 0.1});
+  EXPECT_TRUE(Close(got.loss, {-kLowest * 8 * 0.1 / 1000}, kF32));
+}
+
 TEST_P(CrossEntropyTest, RandomCallsMatchTheReference) {
   for (int seed = 0; seed < Rounds(1500, 400) && !HasFailure(); ++seed) {
     Random random(seed);

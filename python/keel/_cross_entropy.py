@@ -404,7 +404,7 @@ def cross_entropy_with_grad(
         raise ValueError("weight requires grad, but cross_entropy_with_grad gives it none.")
     input, target, weight, dtype, options = prepare(input, target, weight, options)
     direct = inplace and plain(input, target, weight)
-    if direct and _in_place.saved_through_hooks(input):
+    if direct and _in_place.saved_through_hooks(input, trust_checkpoints=True):
         raise ValueError(
             "inplace=True would overwrite logits that the operation before has saved for its own "
             "gradient, under checkpointing or other saved-tensor hooks. Leave out inplace."

@@ -28,20 +28,19 @@ def _hooks_are_active() -> bool:
     return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
 
 
-def _harmless(hook: Any) -> bool:
-    """A checkpoint that has ended keeps nothing, and makes its values anew."""
-    recomputes = getattr(hook, "__module__", None) == "torch.utils.checkpoint"
-    return hook is None or (recomputes and not _hooks_are_active())
+def saved_through_hooks(tensor: Tensor, trust_checkpoints: bool = False) -> bool:
+    """Whether the operation that made it has kept it so, as tanh keeps its result.
 
-
-def saved_through_hooks(tensor: Tensor) -> bool:
-    """Whether the operation that made it has kept it so, as tanh keeps its result."""
+    A checkpoint that has ended makes its values anew. A selective one raises if any has changed.
+    """
+    trusted = ["torch.utils.checkpoint"] if trust_checkpoints and not _hooks_are_active() else []
     for node in _producers(tensor):
         for name in dir(node):
             if name.startswith("_raw_saved_result") or name == "_raw_saved_tensors":
                 saved = getattr(node, name)
                 for each in saved if isinstance(saved, tuple) else (saved,):
-                    if each is not None and not _harmless(each.unpack_hook):
+                    hook = None if each is None else each.unpack_hook
+                    if hook is not None and getattr(hook, "__module__", None) not in trusted:
                         return True
     return False
 

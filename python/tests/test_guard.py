@@ -265,15 +265,17 @@ def test_indices_that_read_nothing_pass(device, on_bad):
         assert F.embedding_bag(i * 0, x, i[:0]).shape == (0, 2)
 
 
-@pytest.mark.parametrize(("offsets", "sums"), [([0, 7], [3, 0]), ([0, 2, 1], [3, 0, 0])])
+@pytest.mark.parametrize(
+    ("offsets", "sums"), [([0, 7], [3, 0]), ([0, 2, 1], [3, 0, 0]), ([-1, 1], [1, 2])]
+)
 def test_bad_offsets(device, offsets, sums):
     i, offsets = torch.tensor([1, 2], device=device), torch.tensor(offsets, device=device)
     table = torch.arange(3.0, device=device)[:, None]
-    with keel.checked(), pytest.raises(keel.OutOfRangeError, match=r"(offsets|bag_sizes)\[1\]"):
+    with keel.checked(), pytest.raises(keel.OutOfRangeError, match=r"(offsets|bag_sizes)\["):
         F.embedding_bag(i, table, offsets)
     with keel.checked("skip"):
         assert F.embedding_bag(i, table, offsets, mode="sum").flatten().tolist() == sums
-    assert [error.argument for error in keel.faults()] == ["bag_sizes"]
+    assert len(keel.faults()) == 1
 
 
 @pytest.mark.parametrize(
@@ -302,8 +304,10 @@ def test_a_mean_over_no_weight_is_0_when_skipping(device):
     weight = torch.tensor([0.0, 1, 1, 1], device=device)
     with keel.checked("skip"):
         got = run(lambda x, i: F.cross_entropy(x, i, weight), device, [9, 0, 0, 0])
+        with FlopCounterMode(display=False):
+            got += run(lambda x, i: F.nll_loss(x, i, weight), device, [9, 0, 0, 0])
     assert not any(each.any() for each in got)
-    assert len(keel.faults()) == 1
+    assert len(keel.faults()) == 2
 
 
 def test_compiled_code_runs_guarded_and_says_so():

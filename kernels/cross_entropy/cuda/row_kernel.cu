@@ -59,7 +59,7 @@ class RowWorker {
         A q[kSize], below = 0;
         LoadSoft(c, q);
         KEEL_UNROLL
-        for (int i = 0; i < kSize; ++i) below += Add(s, batch_[k][i], c + i, q[i]);
+        for (int i = 0; i < kSize; ++i) Add(s, batch_[k][i], c + i, q[i], below);
         AddUniform(s, below, kSize);
       });
       if (keep && whole && b < plan_.cached_batches)
@@ -70,7 +70,9 @@ class RowWorker {
     if (ragged_) add_batch(whole_batches_, false);
     ForEdges([&](int c) {
       Raise(s, Widen(x_[c]));
-      AddUniform(s, Add(s, Widen(x_[c]), c, Soft(c)), 1);
+      A below = 0;
+      Add(s, Widen(x_[c]), c, Soft(c), below);
+      AddUniform(s, below, 1);
     });
     return s;
   }
@@ -176,8 +178,8 @@ class RowWorker {
     s.Raise(larger, FastExp(s.max - larger));
   }
 
-  // Returns x - max, for AddUniform().
-  __device__ A Add(Summary<A>& s, A x, int c, A q) const {
+  // A uniform mass is added for a vector at a time, with minus its spread in `below`.
+  __device__ void Add(Summary<A>& s, A x, int c, A q, A& below) const {
     x = Capped(x);
     s.sum += FastExp(x - s.max);
     if (kGeneral && p_.dense) {
@@ -185,13 +187,13 @@ class RowWorker {
       s.mass += mass;
       s.spread += SpreadOf(mass, s.max, x);
     }
-    return x - s.max;
+    if constexpr (kUniform) below += p_.f32.uniform * (x - s.max);
   }
 
   __device__ void AddUniform(Summary<A>& s, A below, int count) const {
     if constexpr (kUniform) {
       s.mass += p_.f32.uniform * count;
-      s.spread -= p_.f32.uniform * below;
+      s.spread -= below;
     }
   }
 

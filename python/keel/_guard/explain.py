@@ -163,7 +163,8 @@ def _indices(
     by_row = tuple(batch.indices[row] for row in rows)
     if batch.in_order:
         return by_row, []
-    if (listed := _datasets.listed_labels(batch.dataset)) is not None:
+    listed = _datasets.listed_labels(batch.dataset) if fault.operation in _LOSSES else None
+    if listed is not None:
         own = listed[batch.indices]
         if (own == fault.value).any():
             return tuple(batch.indices[row] for row in _bad_rows(own, fault)), []

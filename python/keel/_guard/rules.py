@@ -74,7 +74,10 @@ def _loss(call: Call, input: Tensor, target: Tensor, *rest: Any) -> Any:
 def _loss_backward(call: Call, grad: Tensor, input: Tensor, target: Tensor, *rest: Any) -> Any:
     axis, ignore_index = min(input.dim() - 1, 1), rest[2]
     if call.skips:
-        target = target.long().masked_fill(_outside(target, input.shape[axis]), ignore_index)
+        dropped = _outside(target, input.shape[axis])
+        if rest[1] == MEAN:
+            dropped = dropped | ((dropped & (target != ignore_index)).any() & (rest[3] == 0))
+        target = target.long().masked_fill(dropped, ignore_index)
     else:
         call.require("target", target, input, axis, ignore_index=ignore_index)
     return call.run(grad, input, target, *rest)
@@ -165,10 +168,11 @@ def _bags(call: Call, weight: Tensor, indices: Tensor, offsets: Tensor, *rest: A
 def _in_order(call: Call, offsets: Tensor, count: int) -> Tensor:
     """When skipping, a bag that ends before it starts is empty."""
     places = torch.empty(count + 1, device="meta")
-    if not call.skips:
-        call.require("offsets", offsets, places, 0)
-    _, bad = call.clean("bag_sizes", offsets.diff(append=offsets.new_full((1,), count)), places, 0)
-    return offsets if bad is None else offsets.clamp(0, count).cummax(0).values
+    _, outside = call.clean("offsets", offsets, places, 0)
+    ordered = offsets if outside is None else offsets.clamp(0, count)
+    sizes = ordered.diff(append=offsets.new_full((1,), count))
+    _, backwards = call.clean("bag_sizes", sizes, places, 0)
+    return ordered if backwards is None else ordered.cummax(0).values
 
 
 @_rule("index_select", "index_select", "index_select.out", lookup=True)

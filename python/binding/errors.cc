@@ -48,7 +48,7 @@ void Raise(const absl::Status& status) {
   if (absl::IsInvalidArgument(status))
     type = nb::borrow(IsWrongDType(status) ? PyExc_TypeError : PyExc_ValueError);
   // A message from another rank may have been cut inside a character.
-  const std::string_view text = status.message();
+  const std::string text(status.message());
   PyErr_SetObject(type.ptr(),
                   nb::steal(PyUnicode_DecodeUTF8(text.data(), std::ssize(text), "replace")).ptr());
   throw nb::python_error();

@@ -66,6 +66,7 @@ nb::object Borrow(const TensorView& view) {
   };
   constexpr uint8_t kCodes[] = {kDLUInt,  kDLFloat, kDLBfloat, kDLFloat,
                                 kDLFloat, kDLUInt,  kDLInt,    kDLInt};
+  // NOLINTNEXTLINE(bugprone-invalid-enum-default-initialization): the device is set below.
   auto* flat = new Flat{.size = view.size()};
   const bool cuda = view.device.is_cuda();
   flat->managed = {

@@ -39,7 +39,8 @@ cudaError_t keel_sim_reach(int gpu, cudaStream_t handle, bool* capturing) {
   return DriverCall(__func__, [&](Machine& m) {
     m.Activate(gpu);
     CUstream_st& stream = handle != nullptr ? m.Stream(handle) : *m.gpu(gpu).default_stream;
-    if ((*capturing = stream.capture != nullptr)) return;
+    *capturing = stream.capture != nullptr;
+    if (*capturing) return;
     m.Enqueue(stream, {});
     Require(m.Advance(stream.end()), cudaErrorNotReady);
     Require(m.gpu(gpu).sticky == cudaSuccess, m.gpu(gpu).sticky);

@@ -157,7 +157,9 @@ def functionalized(f, x, y):
 def jit_traced(f, x, y):
     if not hasattr(torch.jit, "trace"):
         pytest.skip("this PyTorch has no TorchScript tracer")
-    return with_gradient(torch.jit.trace(f, (-x.detach(), y.flip(0)), check_trace=False), x, y)
+    return with_gradient(
+        torch.jit.trace(Module(f), (-x.detach(), y.flip(0)), check_trace=False), x, y
+    )
 
 
 def fx_traced(f, x, y):

@@ -28,7 +28,7 @@ def provider(header: str) -> str | None:
     if not header.startswith("absl/"):
         return next((label for start, label in OTHERS.items() if header.startswith(start)), None)
     name = header.removeprefix("absl/").removesuffix(".h")
-    if name.startswith("strings/") and name not in ("strings/cord", "strings/str_format"):
+    if name.startswith("strings/") and name != "strings/str_format":
         name = "strings/strings"
     return "@abseil-cpp//absl/" + ABSEIL.get(name, name.replace("/", ":"))
 

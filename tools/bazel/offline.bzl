@@ -76,7 +76,6 @@ _ABSEIL = [
     "absl/log:absl_log",
     "absl/status:status",
     "absl/status:statusor",
-    "absl/strings:cord",
     "absl/strings:str_format",
     "absl/strings:strings",
     "absl/time:time",

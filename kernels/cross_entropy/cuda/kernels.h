@@ -12,11 +12,11 @@ namespace keel::internal::cross_entropy {
 // A thread of the row kernel has this many 16-byte loads in flight. They make one batch.
 inline constexpr int kBatchVectors = 4;
 
-// Which options a row kernel is compiled for. Each form also serves those before it.
+// Which options a row kernel is compiled for.
 enum class RowForm : uint8_t {
   kPlain,
   kSmoothed,  // Labels without class weights, so that every class has the same dense mass.
-  kCapped,
+  kCapped,    // A softcap, with or without such smoothing.
   kGeneral,
 };
 

@@ -1,3 +1,3 @@
-#include "benchmarks/runner.h"
+#include "benchmarks/harness/runner.h"
 
 int main(int argc, char** argv) { return keel::benchmarks::Main(argc, argv); }

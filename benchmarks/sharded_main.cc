@@ -1,4 +1,4 @@
-#include "benchmarks/sharded.h"
+#include "benchmarks/workloads/sharded.h"
 
 int main(int argc, char** argv) {
   return keel::benchmarks::Main(argc, argv, keel::benchmarks::ShardedHooks());

@@ -16,27 +16,27 @@ std::string Describe(const char* name, const TensorView& view, int free_axis) {
   return text + "]";
 }
 
-absl::Status Side::Copy(const TensorView& to, const TensorView& from) {
+absl::Status Member::Copy(const TensorView& to, const TensorView& from) {
   Operation op(context, name_);
   return Convert(op, to, from);
 }
 
-absl::StatusOr<TensorView> Side::Input(const TensorView& view, DType dtype) {
+absl::StatusOr<TensorView> Member::Input(const TensorView& view, DType dtype) {
   if (view.dense() && view.dtype == dtype) return view;
   KEEL_ASSIGN_OR_RETURN(TensorView dense, Allocate(dtype, view.shape));
   KEEL_RETURN_IF_ERROR(Copy(dense, view));
   return dense;
 }
 
-absl::StatusOr<TensorView> Side::Result(const TensorView& output, DType dtype) {
+absl::StatusOr<TensorView> Member::Result(const TensorView& output, DType dtype) {
   if (output.dense() && output.dtype == dtype) return output;
   KEEL_ASSIGN_OR_RETURN(TensorView staged, Allocate(dtype, output.shape));
   results_.emplace_back(output, staged);
   return staged;
 }
 
-absl::StatusOr<TensorView> Side::GatherRows(const ShardLayout& layout, const TensorView& shard,
-                                            const TensorView& whole) {
+absl::StatusOr<TensorView> Member::GatherRows(const ShardLayout& layout, const TensorView& shard,
+                                              const TensorView& whole) {
   Dims shape = shard.shape;
   shape[0] = layout.total();
   KEEL_ASSIGN_OR_RETURN(
@@ -46,7 +46,7 @@ absl::StatusOr<TensorView> Side::GatherRows(const ShardLayout& layout, const Ten
   return all;
 }
 
-absl::Status Side::With(FaultPolicy policy, absl::FunctionRef<absl::Status()> body) {
+absl::Status Member::With(FaultPolicy policy, absl::FunctionRef<absl::Status()> body) {
   const FaultPolicy before = context.SetFaultPolicy({});
   policy.muted |= before.muted;
   policy.skip = before.skip;
@@ -61,35 +61,48 @@ Call::Call(Group& group, const char* name, std::initializer_list<size_t> entries
     : group_(group),
       name_(name),
       complete_(std::ranges::count(entries, group.members()) == std::ssize(entries)) {
-  for (int member = 0; member < group.members(); ++member) sides_.emplace_back(group, member, name);
+  for (int member = 0; member < group.members(); ++member)
+    members_.emplace_back(group, member, name);
 }
 
 absl::StatusOr<ShardLayout> Call::Agree(
-    absl::FunctionRef<absl::StatusOr<Proposal>(const Operation&, int)> propose) {
-  return group_.ranks().Agree([&](int member) -> absl::StatusOr<Proposal> {
-    const Operation op(group_.context(member), name_);
-    if (!complete_)
-      return op.Invalid("each argument needs ", group_.members(),
-                        " entries, one for each member of the group.");
-    KEEL_ASSIGN_OR_RETURN(Proposal proposal, propose(op, member));
-    proposal.terms.insert(0, name_);
-    return proposal;
-  });
+    absl::FunctionRef<absl::StatusOr<Proposal>(const Operation&, int)> propose,
+    ShardLayout* second) {
+  return group_.ranks().Agree(
+      [&](int member) -> absl::StatusOr<Proposal> {
+        const Operation op(group_.context(member), name_);
+        if (!complete_)
+          return op.Invalid("each argument needs ", group_.members(),
+                            " entries, one for each member of the group.");
+        KEEL_ASSIGN_OR_RETURN(Proposal proposal, propose(op, member));
+        proposal.terms.insert(0, name_);
+        return proposal;
+      },
+      second);
 }
 
-absl::Status Call::Step(absl::FunctionRef<absl::Status(Side&)> step) {
-  KEEL_RETURN_IF_ERROR(group_.ranks().Each([&](int member) { return step(sides_[member]); }));
+absl::Status Call::Step(absl::FunctionRef<absl::Status(Member&)> step) {
+  KEEL_RETURN_IF_ERROR(group_.ranks().Each([&](int member) { return step(members_[member]); }));
+  return Exchange();
+}
+
+absl::Status Call::StepAlone(absl::FunctionRef<absl::Status(Member&)> step) {
+  for (Member& member : members_) KEEL_RETURN_IF_ERROR(step(member));
+  return Exchange();
+}
+
+absl::Status Call::Exchange() {
   std::vector<Transfer> transfers;
-  for (Side& side : sides_)
-    std::ranges::move(std::exchange(side.transfers_, {}), std::back_inserter(transfers));
+  for (Member& member : members_)
+    std::ranges::move(std::exchange(member.transfers_, {}), std::back_inserter(transfers));
   return transfers.empty() ? absl::OkStatus() : group_.ranks().Exchange(transfers);
 }
 
 // No collective follows, and only a failing GPU can fail here, so the ranks need not agree again.
 absl::Status Call::Finish() {
-  for (Side& side : sides_) {
-    for (const auto& [output, staged] : side.results_)
-      KEEL_RETURN_IF_ERROR(side.Copy(output, staged));
+  for (Member& member : members_) {
+    for (const auto& [output, staged] : member.results_)
+      KEEL_RETURN_IF_ERROR(member.Copy(output, staged));
   }
   return absl::OkStatus();
 }

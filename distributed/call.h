@@ -14,8 +14,8 @@
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "guards/internal/ranks.h"
 #include "guards/operation.h"
-#include "guards/ranks.h"
 #include "guards/workspace.h"
 
 namespace keel::internal {
@@ -24,12 +24,12 @@ namespace keel::internal {
 std::string Describe(const char* name, const TensorView& view, int free_axis = -1);
 
 // One member's side of a call.
-class Side {
+class Member {
  public:
-  Side(Group& group, int member, const char* name)
-      : member(member),
-        rank(group.rank(member)),
-        context(group.context(member)),
+  Member(Group& group, int index, const char* name)
+      : index(index),
+        rank(group.rank(index)),
+        context(group.context(index)),
         name_(name),
         workspace_(context) {}
 
@@ -52,13 +52,13 @@ class Side {
   void Sum(const TensorView& values) { Plan(Transfer::Kind::kAllReduce, values, values); }
   void Plan(Transfer::Kind kind, const TensorView& from, const TensorView& to, int root = -1,
             const ShardLayout& layout = ShardLayout()) {
-    transfers_.push_back({kind, member, from, to, root, layout});
+    transfers_.push_back({kind, index, from, to, root, layout});
   }
 
   // Runs `body` with faults placed or muted as in `policy`. The rest of the context's stays.
   absl::Status With(FaultPolicy policy, absl::FunctionRef<absl::Status()> body);
 
-  const int member, rank;
+  const int index, rank;
   Context& context;
 
  private:
@@ -77,16 +77,21 @@ class Call {
 
   // `propose` validates a member's arguments with the operation given.
   absl::StatusOr<ShardLayout> Agree(
-      absl::FunctionRef<absl::StatusOr<Proposal>(const Operation&, int member)> propose);
-  absl::Status Step(absl::FunctionRef<absl::Status(Side&)> step);
+      absl::FunctionRef<absl::StatusOr<Proposal>(const Operation&, int member)> propose,
+      ShardLayout* second = nullptr);
+  absl::Status Step(absl::FunctionRef<absl::Status(Member&)> step);
+  // The same without an agreement. If it fails on one rank, the others wait until the timeout.
+  absl::Status StepAlone(absl::FunctionRef<absl::Status(Member&)> step);
   // Delivers the results.
   absl::Status Finish();
 
  private:
+  absl::Status Exchange();
+
   Group& group_;
   const char* name_;
   bool complete_;
-  std::deque<Side> sides_;
+  std::deque<Member> members_;
 };
 
 }  // namespace keel::internal

@@ -2,30 +2,22 @@
 
 #include "absl/strings/str_cat.h"
 #include "distributed/call.h"
+#include "distributed/classes.h"
 #include "distributed/sharded.h"
 #include "guards/status_macros.h"
-#include "kernels/checks/fingerprint.h"
 #include "kernels/common/layout.h"
-#include "kernels/cross_entropy/arguments.h"
+#include "kernels/cross_entropy/internal/arguments.h"
 
 namespace keel {
 namespace {
 
 using internal::Describe;
+using internal::Member;
 using internal::Proposal;
-using internal::Side;
 using internal::Transfer;
 using internal::cross_entropy::CheckArguments;
 
 constexpr int kRows = 0, kClasses = 1;
-
-std::string DescribeMismatch(const Fault& fault) {
-  return absl::StrCat("the ranks disagree: the labels or weights of rank ", fault.position,
-                      " differ from those of rank 0. With the classes split, every rank needs the "
-                      "same rows.");
-}
-constexpr FaultKind kMismatch = {
-    .plural = "ranks", .names = {"labels"}, .describe = DescribeMismatch, .invalid = true};
 
 absl::StatusOr<ShardLayout> AgreeOnLogits(internal::Call& call,
                                           const PerMember<CrossEntropyInputs>& inputs,
@@ -47,9 +39,7 @@ absl::StatusOr<ShardLayout> AgreeOnLogits(internal::Call& call,
         logits.shape[axis],
         absl::StrCat(Describe("logits", logits, axis), outputs[m].loss.present() ? "" : ", no loss",
                      flag(in.soft_targets, ", soft_targets"), flag(in.weight, ", weight"),
-                     flag(in.denominator, ", a denominator"), ", reduction ", o.reduction,
-                     ", ignore_index ", o.ignore_index, ", label_smoothing ", o.label_smoothing,
-                     ", softcap ", o.softcap, ", z_loss ", o.z_loss)};
+                     flag(in.denominator, ", a denominator"), Describe(o))};
   });
 }
 
@@ -65,27 +55,29 @@ absl::Status DataParallelCrossEntropy(Group& group, const PerMember<CrossEntropy
   PerMember<CrossEntropyInputs> in = inputs;
   // With the global denominator known first, the logits are read once.
   if (reduces && !in[0].denominator.present()) {
-    KEEL_RETURN_IF_ERROR(call.Step([&](Side& side) -> absl::Status {
-      CrossEntropyInputs& mine = in[side.member];
+    KEEL_RETURN_IF_ERROR(call.Step([&](Member& member) -> absl::Status {
+      CrossEntropyInputs& mine = in[member.index];
       const bool two = mine.weight.present() && options.z_loss > 0;
-      KEEL_ASSIGN_OR_RETURN(const TensorView weight, side.Allocate(AccumulatorOf(mine.logits.dtype),
-                                                                   two ? Dims{2} : Dims()));
-      KEEL_RETURN_IF_ERROR(side.With({.muted = true}, [&] {
-        return CrossEntropy(side.context, mine, {.denominator = weight}, options);
+      KEEL_ASSIGN_OR_RETURN(
+          const TensorView weight,
+          member.Allocate(AccumulatorOf(mine.logits.dtype), two ? Dims{2} : Dims()));
+      KEEL_RETURN_IF_ERROR(member.With({.muted = true}, [&] {
+        return CrossEntropy(member.context, mine, {.denominator = weight}, options);
       }));
-      side.Sum(mine.denominator = weight);
+      member.Sum(mine.denominator = weight);
       return absl::OkStatus();
     }));
   }
-  KEEL_RETURN_IF_ERROR(call.Step([&](Side& side) -> absl::Status {
-    CrossEntropyOutputs out = outputs[side.member];
-    const DType dtype = in[side.member].logits.dtype;
+  KEEL_RETURN_IF_ERROR(call.Step([&](Member& member) -> absl::Status {
+    CrossEntropyOutputs out = outputs[member.index];
+    const DType dtype = in[member.index].logits.dtype;
     if (reduces && out.loss.present()) {
-      KEEL_ASSIGN_OR_RETURN(out.loss, side.Result(out.loss, AccumulatorOf(dtype)));
-      side.Sum(out.loss);
+      KEEL_ASSIGN_OR_RETURN(out.loss, member.Result(out.loss, AccumulatorOf(dtype)));
+      member.Sum(out.loss);
     }
-    return side.With({.rank = side.rank, .first_row = layout.begin(side.rank)},
-                     [&] { return CrossEntropy(side.context, in[side.member], out, options); });
+    return member.With({.rank = member.rank, .first_row = layout.begin(member.rank)}, [&] {
+      return CrossEntropy(member.context, in[member.index], out, options);
+    });
   }));
   return call.Finish();
 }
@@ -106,42 +98,39 @@ absl::StatusOr<ShardLayout> VocabParallelCrossEntropyKeeping(
   internal::Call call(group, kName, {inputs.size(), outputs.size(), kept.size()});
   KEEL_ASSIGN_OR_RETURN(ShardLayout layout,
                         AgreeOnLogits(call, inputs, outputs, options, kClasses));
-  const auto shard = [&](const Side& side) {
-    return ClassShard{layout.begin(side.rank), layout.total()};
+  const auto shard = [&](const Member& member) {
+    return ClassShard{layout.begin(member.rank), layout.total()};
   };
   PerMember<TensorView> summaries = kept, hashes(group.members());
-  KEEL_RETURN_IF_ERROR(call.Step([&](Side& side) -> absl::Status {
-    const CrossEntropyInputs& in = inputs[side.member];
+  KEEL_RETURN_IF_ERROR(call.Step([&](Member& member) -> absl::Status {
+    const CrossEntropyInputs& in = inputs[member.index];
     const DType wide = AccumulatorOf(in.logits.dtype);
     Dims row_shape = in.logits.shape;
     row_shape[1] = 1;
     const Dims shape = {group.size(), DenseBytes(DType::kU8, row_shape), kRowSummarySize};
-    TensorView& all = summaries[side.member];
+    TensorView& all = summaries[member.index];
     if (!all.present()) {
-      KEEL_ASSIGN_OR_RETURN(all, side.Allocate(wide, shape));
+      KEEL_ASSIGN_OR_RETURN(all, member.Allocate(wide, shape));
     }
-    Operation op(side.context, kName);
+    Operation op(member.context, kName);
     KEEL_RETURN_IF_ERROR(op.Expect({"summaries", all}, {wide}, shape));
     KEEL_RETURN_IF_ERROR(
-        CheckArguments(op, {in, outputs[side.member], options, false,
-                            internal::cross_entropy::Phase::kFinish, shard(side), all}));
-    const TensorView mine(all.Slice(0, side.rank, side.rank + 1).data, wide, {shape[1], shape[2]},
-                          all.device);
-    side.Plan(Transfer::Kind::kAllGather, mine, all);
+        CheckArguments(op, {in, outputs[member.index], options, false,
+                            internal::cross_entropy::Phase::kFinish, shard(member), all}));
+    const TensorView mine(all.Slice(0, member.rank, member.rank + 1).data, wide,
+                          {shape[1], shape[2]}, all.device);
+    member.Plan(Transfer::Kind::kAllGather, mine, all);
 
-    KEEL_ASSIGN_OR_RETURN(hashes[side.member], side.Allocate(DType::kI64, {group.size()}));
-    const TensorView hash = hashes[side.member].Slice(0, side.rank, side.rank + 1);
-    KEEL_RETURN_IF_ERROR(internal::Fingerprint(op, {in.labels, in.weight}, hash.as<int64_t>()));
-    side.Plan(Transfer::Kind::kAllGather, hash, hashes[side.member]);
-    return SummarizeClassShard(side.context, in, shard(side), mine, options);
+    KEEL_ASSIGN_OR_RETURN(hashes[member.index],
+                          ShareLabels(member, op, group.size(), in.labels, in.weight));
+    return SummarizeClassShard(member.context, in, shard(member), mine, options);
   }));
-  KEEL_RETURN_IF_ERROR(call.Step([&](Side& side) {
-    Operation op(side.context, kName);
-    KEEL_RETURN_IF_ERROR(
-        internal::CheckAllEqual(op, hashes[side.member].as<int64_t>(), group.size(), kMismatch));
-    return side.With({.rank = side.rank}, [&] {
-      return CrossEntropyFromSummaries(side.context, inputs[side.member], shard(side),
-                                       summaries[side.member], outputs[side.member], options);
+  KEEL_RETURN_IF_ERROR(call.Step([&](Member& member) {
+    Operation op(member.context, kName);
+    KEEL_RETURN_IF_ERROR(internal::CheckSameLabels(op, hashes[member.index]));
+    return member.With({.rank = member.rank}, [&] {
+      return CrossEntropyFromSummaries(member.context, inputs[member.index], shard(member),
+                                       summaries[member.index], outputs[member.index], options);
     });
   }));
   return layout;

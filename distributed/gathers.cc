@@ -11,8 +11,8 @@ namespace {
 
 using internal::Call;
 using internal::Describe;
+using internal::Member;
 using internal::Proposal;
-using internal::Side;
 using internal::Transfer;
 
 absl::StatusOr<Proposal> ProposeRows(const Operation& op, const Argument& shard) {
@@ -35,9 +35,9 @@ absl::StatusOr<ShardLayout> AgreeOnShards(Call& call, const Group& group,
 }
 
 // For a rank that has a whole. The others' are ignored.
-absl::Status CheckWhole(const Side& side, const ShardLayout& layout, const TensorView& shard,
+absl::Status CheckWhole(const Member& member, const ShardLayout& layout, const TensorView& shard,
                         const TensorView& whole, bool backward) {
-  const Operation op(side.context, backward ? "gather_shards_backward" : "gather_shards");
+  const Operation op(member.context, backward ? "gather_shards_backward" : "gather_shards");
   const Argument part{"shard", shard}, all{"whole", whole};
   KEEL_RETURN_IF_ERROR(op.Check({backward ? all : part}, {backward ? part : all}));
   Dims shape = shard.shape;
@@ -45,19 +45,19 @@ absl::Status CheckWhole(const Side& side, const ShardLayout& layout, const Tenso
   return op.Expect(all, {shard.dtype}, shape);
 }
 
-bool HasWhole(const Side& side, int root) { return root == kAllRanks || root == side.rank; }
+bool HasWhole(const Member& member, int root) { return root == kAllRanks || root == member.rank; }
 
-absl::Status PlanGather(Side& side, const ShardLayout& layout, const TensorView& shard,
+absl::Status PlanGather(Member& member, const ShardLayout& layout, const TensorView& shard,
                         const TensorView& whole, int root) {
-  if (root == kAllRanks) return side.GatherRows(layout, shard, whole).status();
-  if (root != side.rank) {
-    KEEL_ASSIGN_OR_RETURN(const TensorView dense, side.Input(shard, shard.dtype));
-    side.Plan(Transfer::Kind::kGatherRows, dense, {}, root, layout);
+  if (root == kAllRanks) return member.GatherRows(layout, shard, whole).status();
+  if (root != member.rank) {
+    KEEL_ASSIGN_OR_RETURN(const TensorView dense, member.Input(shard, shard.dtype));
+    member.Plan(Transfer::Kind::kGatherRows, dense, {}, root, layout);
     return absl::OkStatus();
   }
-  KEEL_ASSIGN_OR_RETURN(const TensorView all, side.Result(whole, whole.dtype));
-  side.Plan(Transfer::Kind::kGatherRows, layout.Part(all, root), all, root, layout);
-  return side.Copy(layout.Part(all, root), shard);
+  KEEL_ASSIGN_OR_RETURN(const TensorView all, member.Result(whole, whole.dtype));
+  member.Plan(Transfer::Kind::kGatherRows, layout.Part(all, root), all, root, layout);
+  return member.Copy(layout.Part(all, root), shard);
 }
 
 // Either direction of a sharded pair gather: all ranks' pairs meet each rank's rows.
@@ -81,38 +81,38 @@ absl::Status GatherAllPairs(Group& group, const PerMember<TensorView>& matrices,
     return Proposal{i.view.size(), Describe("rows", i.view, 0) + Describe("cols", j.view, 0) +
                                        (wrap_negative ? ", wrap_negative" : "")};
   }));
-  const auto options = [&](const Side& side) {
-    return GatherOptions{wrap_negative, rows.begin(side.rank), rows.total()};
+  const auto options = [&](const Member& member) {
+    return GatherOptions{wrap_negative, rows.begin(member.rank), rows.total()};
   };
   PerMember<IndexPairs> all(group.members());
   PerMember<TensorView> all_values(group.members());
-  KEEL_RETURN_IF_ERROR(call.Step([&](Side& side) -> absl::Status {
-    const int m = side.member;
-    KEEL_ASSIGN_OR_RETURN(all[m].rows, side.GatherRows(lists, pairs[m].rows));
-    KEEL_ASSIGN_OR_RETURN(all[m].cols, side.GatherRows(lists, pairs[m].cols));
+  KEEL_RETURN_IF_ERROR(call.Step([&](Member& member) -> absl::Status {
+    const int m = member.index;
+    KEEL_ASSIGN_OR_RETURN(all[m].rows, member.GatherRows(lists, pairs[m].rows));
+    KEEL_ASSIGN_OR_RETURN(all[m].cols, member.GatherRows(lists, pairs[m].cols));
     KEEL_ASSIGN_OR_RETURN(all_values[m], backward
-                                             ? side.GatherRows(lists, values[m])
-                                             : side.Allocate(values[m].dtype, {lists.total()}));
+                                             ? member.GatherRows(lists, values[m])
+                                             : member.Allocate(values[m].dtype, {lists.total()}));
     // Each rank checks its own list against no rows, so that a fault names the rank it came from.
     const TensorView no_rows = matrices[m].Slice(0, 0, 0);
-    return side.With({.rank = side.rank, .first_row = lists.begin(side.rank)}, [&] {
-      return backward
-                 ? GatherPairsBackward(side.context, pairs[m], values[m], no_rows, options(side))
-                 : GatherPairs(side.context, no_rows, pairs[m],
-                               lists.Part(all_values[m], side.rank), options(side));
+    return member.With({.rank = member.rank, .first_row = lists.begin(member.rank)}, [&] {
+      return backward ? GatherPairsBackward(member.context, pairs[m], values[m], no_rows,
+                                            options(member))
+                      : GatherPairs(member.context, no_rows, pairs[m],
+                                    lists.Part(all_values[m], member.rank), options(member));
     });
   }));
-  KEEL_RETURN_IF_ERROR(call.Step([&](Side& side) -> absl::Status {
-    const int m = side.member;
+  KEEL_RETURN_IF_ERROR(call.Step([&](Member& member) -> absl::Status {
+    const int m = member.index;
     if (!backward) {
-      KEEL_ASSIGN_OR_RETURN(const TensorView mine, side.Result(values[m], values[m].dtype));
-      side.SumRows(lists, all_values[m], mine);
+      KEEL_ASSIGN_OR_RETURN(const TensorView mine, member.Result(values[m], values[m].dtype));
+      member.SumRows(lists, all_values[m], mine);
     }
-    return side.With({.muted = true}, [&] {
+    return member.With({.muted = true}, [&] {
       return backward
-                 ? GatherPairsBackward(side.context, all[m], all_values[m], matrices[m],
-                                       options(side))
-                 : GatherPairs(side.context, matrices[m], all[m], all_values[m], options(side));
+                 ? GatherPairsBackward(member.context, all[m], all_values[m], matrices[m],
+                                       options(member))
+                 : GatherPairs(member.context, matrices[m], all[m], all_values[m], options(member));
     });
   }));
   return call.Finish();
@@ -129,13 +129,13 @@ absl::Status GatherShards(Group& group, const PerMember<TensorView>& shards,
                           const PerMember<TensorView>& wholes, int root) {
   Call call(group, "gather_shards", {shards.size(), wholes.size()});
   KEEL_ASSIGN_OR_RETURN(const ShardLayout layout, AgreeOnShards(call, group, shards, root));
-  KEEL_RETURN_IF_ERROR(call.Step([&](Side& side) {
-    const int m = side.member;
-    return HasWhole(side, root) ? CheckWhole(side, layout, shards[m], wholes[m], false)
-                                : absl::OkStatus();
+  KEEL_RETURN_IF_ERROR(call.Step([&](Member& member) {
+    const int m = member.index;
+    return HasWhole(member, root) ? CheckWhole(member, layout, shards[m], wholes[m], false)
+                                  : absl::OkStatus();
   }));
-  KEEL_RETURN_IF_ERROR(call.Step([&](Side& side) {
-    return PlanGather(side, layout, shards[side.member], wholes[side.member], root);
+  KEEL_RETURN_IF_ERROR(call.Step([&](Member& member) {
+    return PlanGather(member, layout, shards[member.index], wholes[member.index], root);
   }));
   return call.Finish();
 }
@@ -144,14 +144,14 @@ absl::Status GatherShardsInto(Group& group, const PerMember<TensorView>& shards,
                               MakeWhole make_whole, int root) {
   Call call(group, "gather_shards", {shards.size()});
   KEEL_ASSIGN_OR_RETURN(const ShardLayout layout, AgreeOnShards(call, group, shards, root));
-  KEEL_RETURN_IF_ERROR(call.Step([&](Side& side) -> absl::Status {
-    const TensorView& shard = shards[side.member];
+  KEEL_RETURN_IF_ERROR(call.Step([&](Member& member) -> absl::Status {
+    const TensorView& shard = shards[member.index];
     TensorView whole;
-    if (HasWhole(side, root)) {
-      KEEL_ASSIGN_OR_RETURN(whole, make_whole(side.member, layout));
-      KEEL_RETURN_IF_ERROR(CheckWhole(side, layout, shard, whole, false));
+    if (HasWhole(member, root)) {
+      KEEL_ASSIGN_OR_RETURN(whole, make_whole(member.index, layout));
+      KEEL_RETURN_IF_ERROR(CheckWhole(member, layout, shard, whole, false));
     }
-    return PlanGather(side, layout, shard, whole, root);
+    return PlanGather(member, layout, shard, whole, root);
   }));
   return call.Finish();
 }
@@ -160,30 +160,30 @@ absl::Status GatherShardsBackward(Group& group, const PerMember<TensorView>& gra
                                   const PerMember<TensorView>& grad_shards, int root) {
   Call call(group, "gather_shards_backward", {grad_wholes.size(), grad_shards.size()});
   KEEL_ASSIGN_OR_RETURN(const ShardLayout layout, AgreeOnShards(call, group, grad_shards, root));
-  KEEL_RETURN_IF_ERROR(call.Step([&](Side& side) {
-    const TensorView& shard = grad_shards[side.member];
-    return HasWhole(side, root)
-               ? CheckWhole(side, layout, shard, grad_wholes[side.member], true)
-               : Operation(side.context, "gather_shards_backward").Check({}, {{"shard", shard}});
+  KEEL_RETURN_IF_ERROR(call.Step([&](Member& member) {
+    const TensorView& shard = grad_shards[member.index];
+    return HasWhole(member, root)
+               ? CheckWhole(member, layout, shard, grad_wholes[member.index], true)
+               : Operation(member.context, "gather_shards_backward").Check({}, {{"shard", shard}});
   }));
-  KEEL_RETURN_IF_ERROR(call.Step([&](Side& side) -> absl::Status {
-    const TensorView &shard = grad_shards[side.member], &whole = grad_wholes[side.member];
+  KEEL_RETURN_IF_ERROR(call.Step([&](Member& member) -> absl::Status {
+    const TensorView &shard = grad_shards[member.index], &whole = grad_wholes[member.index];
     // A sum of 16-bit floats is rounded once.
     const bool widens =
         root == kAllRanks && (shard.dtype == DType::kF16 || shard.dtype == DType::kBF16);
     const DType dtype = widens ? DType::kF32 : shard.dtype;
-    KEEL_ASSIGN_OR_RETURN(const TensorView mine, side.Result(shard, dtype));
-    if (root != kAllRanks && root != side.rank) {
-      side.Plan(Transfer::Kind::kScatterRows, {}, mine, root, layout);
+    KEEL_ASSIGN_OR_RETURN(const TensorView mine, member.Result(shard, dtype));
+    if (root != kAllRanks && root != member.rank) {
+      member.Plan(Transfer::Kind::kScatterRows, {}, mine, root, layout);
       return absl::OkStatus();
     }
-    KEEL_ASSIGN_OR_RETURN(const TensorView all, side.Input(whole, dtype));
+    KEEL_ASSIGN_OR_RETURN(const TensorView all, member.Input(whole, dtype));
     if (root == kAllRanks) {
-      side.SumRows(layout, all, mine);
+      member.SumRows(layout, all, mine);
       return absl::OkStatus();
     }
-    side.Plan(Transfer::Kind::kScatterRows, all, mine, root, layout);
-    return side.Copy(mine, layout.Part(all, root));
+    member.Plan(Transfer::Kind::kScatterRows, all, mine, root, layout);
+    return member.Copy(mine, layout.Part(all, root));
   }));
   return call.Finish();
 }

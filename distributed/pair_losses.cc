@@ -10,8 +10,8 @@ namespace keel {
 namespace {
 
 using internal::Describe;
+using internal::Member;
 using internal::Proposal;
-using internal::Side;
 
 absl::StatusOr<Proposal> Propose(const Operation& op, const PairLossInputs& in,
                                  const PairLossOutputs& out, const std::string& options) {
@@ -29,8 +29,9 @@ absl::StatusOr<Proposal> Propose(const Operation& op, const PairLossInputs& in,
   KEEL_RETURN_IF_ERROR(op.ExpectIfGiven(totals, {DType::kF64}, {kPairTotalsSize}));
   if (!loss.view.present() && !gradient.view.present() && !totals.view.present())
     return op.Invalid("no output was given; expected loss, grad_embeddings or both.");
-  if (in.pairs.positives.present() || in.triplets.anchors.present() || in.totals.present()) {
-    return op.Invalid("expected embeddings and labels, without lists or totals.");
+  if (in.pairs.positives.present() || in.triplets.anchors.present() || in.totals.present() ||
+      in.ref_embeddings.present() || in.ref_labels.present() || out.grad_ref_embeddings.present()) {
+    return op.Invalid("expected embeddings and labels, without lists, totals or references.");
   }
   return Proposal{x.view.shape[0], Describe(x.name, x.view, 0) + Describe(y.name, y.view, 0) +
                                        Describe(gradient.name, gradient.view, 0) + options};
@@ -43,8 +44,9 @@ absl::Status Compute(Group& group, const char* name, const PerMember<PairLossInp
                      absl::Status (*loss)(Context&, const PairLossInputs&, const PairLossOutputs&,
                                           const Options&)) {
   internal::Call call(group, name, {inputs.size(), outputs.size()});
-  const std::string common = absl::StrCat(terms, ", metric ", options.distance.metric,
-                                          options.distance.normalize ? ", normalize" : "");
+  const std::string common = absl::StrCat(
+      terms, ", metric ", options.distance.metric, options.distance.normalize ? ", normalize" : "",
+      options.mean == MeanOver::kAllTerms ? ", the plain mean" : "");
   KEEL_ASSIGN_OR_RETURN(
       const ShardLayout layout,
       call.Agree([&](const Operation& op, int m) -> absl::StatusOr<Proposal> {
@@ -52,38 +54,38 @@ absl::Status Compute(Group& group, const char* name, const PerMember<PairLossInp
           return op.Invalid("anchors was set; expected none, since each rank takes its own rows.");
         return Propose(op, inputs[m], outputs[m], common);
       }));
-  const auto own = [&](const Side& side) {
-    options.anchors = {layout.begin(side.rank), layout.end(side.rank)};
+  const auto own = [&](const Member& member) {
+    options.anchors = {layout.begin(member.rank), layout.end(member.rank)};
     return options;
   };
   PerMember<PairLossInputs> all(group.members());
-  KEEL_RETURN_IF_ERROR(call.Step([&](Side& side) -> absl::Status {
-    KEEL_ASSIGN_OR_RETURN(all[side.member].embeddings,
-                          side.GatherRows(layout, inputs[side.member].embeddings));
-    KEEL_ASSIGN_OR_RETURN(all[side.member].labels,
-                          side.GatherRows(layout, inputs[side.member].labels));
+  KEEL_RETURN_IF_ERROR(call.Step([&](Member& member) -> absl::Status {
+    KEEL_ASSIGN_OR_RETURN(all[member.index].embeddings,
+                          member.GatherRows(layout, inputs[member.index].embeddings));
+    KEEL_ASSIGN_OR_RETURN(all[member.index].labels,
+                          member.GatherRows(layout, inputs[member.index].labels));
     return absl::OkStatus();
   }));
-  KEEL_RETURN_IF_ERROR(call.Step([&](Side& side) -> absl::Status {
-    KEEL_ASSIGN_OR_RETURN(const TensorView totals, side.Allocate(DType::kF64, {kPairTotalsSize}));
-    KEEL_RETURN_IF_ERROR(loss(side.context, all[side.member], {.totals = totals}, own(side)));
-    side.Sum(all[side.member].totals = totals);
+  KEEL_RETURN_IF_ERROR(call.Step([&](Member& member) -> absl::Status {
+    KEEL_ASSIGN_OR_RETURN(const TensorView totals, member.Allocate(DType::kF64, {kPairTotalsSize}));
+    KEEL_RETURN_IF_ERROR(loss(member.context, all[member.index], {.totals = totals}, own(member)));
+    member.Sum(all[member.index].totals = totals);
     return absl::OkStatus();
   }));
-  KEEL_RETURN_IF_ERROR(call.Step([&](Side& side) -> absl::Status {
-    PairLossInputs& in = all[side.member];
-    PairLossOutputs out = outputs[side.member];
-    in.grad_loss = inputs[side.member].grad_loss;
+  KEEL_RETURN_IF_ERROR(call.Step([&](Member& member) -> absl::Status {
+    PairLossInputs& in = all[member.index];
+    PairLossOutputs out = outputs[member.index];
+    in.grad_loss = inputs[member.index].grad_loss;
     const TensorView gradient = out.grad_embeddings;
-    if (!gradient.present()) return loss(side.context, in, out, own(side));
+    if (!gradient.present()) return loss(member.context, in, out, own(member));
     const DType wide = AccumulatorOf(gradient.dtype);
-    KEEL_ASSIGN_OR_RETURN(out.grad_embeddings, side.Allocate(wide, in.embeddings.shape));
-    KEEL_RETURN_IF_ERROR(loss(side.context, in, out, own(side)));
+    KEEL_ASSIGN_OR_RETURN(out.grad_embeddings, member.Allocate(wide, in.embeddings.shape));
+    KEEL_RETURN_IF_ERROR(loss(member.context, in, out, own(member)));
     // The contrastive gradient of a rank's own rows is already complete.
     if (std::is_same_v<Options, ContrastiveOptions>)
-      return side.Copy(gradient, layout.Part(out.grad_embeddings, side.rank));
-    KEEL_ASSIGN_OR_RETURN(const TensorView mine, side.Result(gradient, wide));
-    side.SumRows(layout, out.grad_embeddings, mine);
+      return member.Copy(gradient, layout.Part(out.grad_embeddings, member.rank));
+    KEEL_ASSIGN_OR_RETURN(const TensorView mine, member.Result(gradient, wide));
+    member.SumRows(layout, out.grad_embeddings, mine);
     return absl::OkStatus();
   }));
   return call.Finish();
@@ -103,7 +105,8 @@ absl::Status ShardedTripletMarginLoss(Group& group, const PerMember<PairLossInpu
                                       const PerMember<PairLossOutputs>& outputs,
                                       const TripletOptions& options) {
   return Compute(group, "sharded_triplet_margin_loss", inputs, outputs, options,
-                 absl::StrCat(", margin ", options.margin, ", mining ", options.mining),
+                 absl::StrCat(", margin ", options.margin, ", mining ", options.mining,
+                              options.swap ? ", swap" : "", options.smooth ? ", smooth" : ""),
                  TripletMarginLoss);
 }
 

@@ -20,8 +20,10 @@
 #include "absl/status/statusor.h"
 #include "guards/group.h"
 #include "kernels/cross_entropy/cross_entropy.h"
+#include "kernels/cross_entropy/linear_cross_entropy.h"
 #include "kernels/pair_gather/pair_gather.h"
 #include "kernels/pair_gather/pair_losses.h"
+#include "kernels/pair_gather/softmax_losses.h"
 
 namespace keel {
 
@@ -67,6 +69,15 @@ absl::Status ShardedTripletMarginLoss(Group& group, const PerMember<PairLossInpu
                                       const PerMember<PairLossOutputs>& outputs,
                                       const TripletOptions& options = {});
 
+// From embeddings and labels, or queries and keys, with the references sharded too. A target
+// indexes all ranks' keys; without one, a query's key is the one of its index on its own rank.
+// Every rank gets the whole gradient of a scale or a bias. It takes three collectives, with the
+// ranks' agreement.
+absl::Status ShardedSoftmaxPairLoss(Group& group, const SoftmaxLoss& loss,
+                                    const PerMember<SoftmaxLossInputs>& inputs,
+                                    const PerMember<SoftmaxLossOutputs>& outputs,
+                                    const SoftmaxLossOptions& options = {});
+
 // Logits are sharded along N. A mean divides by the weight of all ranks' rows, or by a
 // denominator that every rank gives alike.
 absl::Status DataParallelCrossEntropy(Group& group, const PerMember<CrossEntropyInputs>& inputs,
@@ -85,6 +96,13 @@ absl::StatusOr<ShardLayout> VocabParallelCrossEntropyKeeping(
     Group& group, const PerMember<CrossEntropyInputs>& inputs,
     const PerMember<CrossEntropyOutputs>& outputs, const PerMember<TensorView>& summaries,
     const CrossEntropyOptions& options = {});
+
+// The linear weight and bias are sharded along V. Every rank has the same input, labels and weight,
+// and gets the whole gradient of the input.
+absl::Status VocabParallelLinearCrossEntropy(Group& group,
+                                             const PerMember<LinearCrossEntropyInputs>& inputs,
+                                             const PerMember<LinearCrossEntropyOutputs>& outputs,
+                                             const LinearCrossEntropyOptions& options = {});
 
 }  // namespace keel
 

@@ -27,6 +27,7 @@
 #include "guards/allocator.h"
 #include "guards/device.h"
 #include "guards/fault.h"
+#include "guards/matrix_product.h"
 #include "guards/thread_pool.h"
 
 namespace keel {
@@ -49,6 +50,9 @@ struct ContextOptions {
   // For the CPU. A long call asks this about 20 times a second, on the caller's thread. If it says
   // true, the call returns Cancelled, with its outputs partly written.
   std::function<bool()> cancelled;
+  // If null, a GPU loads cuBLASLt when it first needs a large product, and the CPU uses Keel's own.
+  // The CPU always uses those for 16-bit inputs and for pair losses.
+  MultiplyMatrices multiply;
 };
 
 // How faults of the following calls are reported.

@@ -18,6 +18,7 @@ struct LaunchConfig {
 struct GpuLimits {
   int multiprocessors = 0;
   int shared_bytes_per_block = 0;
+  int architecture = 0;  // 90 for compute capability 9.0.
 };
 
 }  // namespace keel

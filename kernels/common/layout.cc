@@ -7,6 +7,7 @@
 
 #include "guards/status_macros.h"
 #include "kernels/common/copy_plan.h"
+#include "kernels/common/dispatch.h"
 
 namespace keel::internal {
 namespace {
@@ -61,6 +62,19 @@ void CopyTile(const CopyPlan& plan, const CopyPlan::Tile& tile) {
   }
 }
 
+absl::Status Copy(OnCpu, Operation& op, const CopyPlan& plan, DType to, DType from) {
+  const auto copy = WithConversion(
+      to, from, []<typename To, typename From>(To, From) { return &CopyTile<To, From>; });
+  return op.ForRanges(plan.tiles(), 32, [&](int64_t begin, int64_t end, int) {
+    for (int64_t i = begin; i < end; ++i) copy(plan, plan.Locate(i));
+  });
+}
+
+[[maybe_unused]] inline absl::Status Copy(OnCuda, Operation& op, const CopyPlan& plan, DType to,
+                                          DType from) {
+  return op.Launch(GetCopyKernel(to, from), {plan.tiles(), kCopyThreads}, plan);
+}
+
 }  // namespace
 
 std::optional<int64_t> MergedStride(const TensorView& view, int begin, int end) {
@@ -86,16 +100,7 @@ absl::Status Convert(Operation& op, const TensorView& to, const TensorView& from
     return absl::OkStatus();
   }
   const CopyPlan plan = PlanCopy(to.data, from.data, std::move(axes));
-  if constexpr (kCudaBuild) {
-    if (op.device().is_cuda())
-      return op.Launch(GetCopyKernel(to.dtype, from.dtype), {plan.tiles(), kCopyThreads}, plan);
-  }
-  const auto copy = WithConversion(to.dtype, from.dtype, []<typename To, typename From>(To, From) {
-    return &CopyTile<To, From>;
-  });
-  return op.ForRanges(plan.tiles(), 32, [&](int64_t begin, int64_t end, int) {
-    for (int64_t i = begin; i < end; ++i) copy(plan, plan.Locate(i));
-  });
+  return Dispatch(op, [&](auto backend) { return Copy(backend, op, plan, to.dtype, from.dtype); });
 }
 
 absl::Status FillWithZeros(Operation& op, const TensorView& view) {

@@ -42,9 +42,15 @@ KEEL_HOST_DEVICE constexpr T RoundUp(T a, std::type_identity_t<T> b) {
 }
 // Whether 0 <= value < limit.
 template <typename T>
-KEEL_HOST_DEVICE constexpr bool Below(T value, std::type_identity_t<T> limit) {
+KEEL_HOST_DEVICE constexpr bool InBounds(T value, std::type_identity_t<T> limit) {
   return static_cast<std::make_unsigned_t<T>>(value) < static_cast<std::make_unsigned_t<T>>(limit);
 }
+
+// Two values that a GPU moves by one instruction.
+template <typename A>
+struct alignas(2 * sizeof(A)) Two {
+  A first, second;
+};
 
 template <typename To, typename From>
 KEEL_HOST_DEVICE To BitCast(const From& from) {

@@ -3,7 +3,7 @@
 //   absl::Status s = keel::ContrastiveLoss(ctx, {.embeddings = x, .labels = y},
 //                                          {.loss = loss, .grad_embeddings = grad});
 //
-// Each loss is a mean over the terms that are positive; a mean of no terms is 0.
+// By default each loss is a mean over the terms that are positive; a mean of no terms is 0.
 //   contrastive  relu(d - pos_margin) for same-label pairs, plus relu(neg_margin - d) for the rest
 //   triplet      relu(d_ap - d_an + margin)
 // For Metric::kDot the differences change sign. A NaN or infinity in any embedding makes the loss
@@ -36,6 +36,9 @@ struct PairLossInputs {
   // From an earlier call, or summed over shards. The loss and the means' denominators then come
   // from these, and a backward pass need not count again. For the loss alone, no list is read.
   TensorView totals;
+  // [M, D], like the embeddings, and with labels [M]. If given, positives and negatives come from
+  // these, and the embeddings are only anchors.
+  TensorView ref_embeddings, ref_labels;
 };
 
 // Any may be absent. Floating-point tensors have the embeddings' dtype or its accumulator's.
@@ -43,11 +46,14 @@ struct PairLossOutputs {
   TensorView loss;
   TensorView grad_embeddings;
   TensorView totals;
+  TensorView grad_ref_embeddings;
 };
 
+enum class MeanOver : uint8_t { kPositiveTerms, kAllTerms };
+
 // With labels, only the terms whose anchor is in [begin, end). Given the whole batch's totals, the
-// gradients of disjoint ranges add up to the whole batch's. The contrastive loss is symmetric, so
-// its gradient is complete in those rows and zero in the others.
+// gradients of disjoint ranges add up to the whole batch's. Without references the contrastive loss
+// is symmetric, so its gradient is complete in those rows and zero in the others.
 struct AnchorRange {
   int64_t begin = 0, end = -1;  // -1 means N.
 };
@@ -56,6 +62,10 @@ struct ContrastiveOptions {
   double pos_margin = 0, neg_margin = 1;
   DistanceOptions distance;
   AnchorRange anchors;
+  MeanOver mean = MeanOver::kPositiveTerms;
+  // For references that hold the embeddings themselves, as a memory bank does. With labels, row i
+  // then does not meet reference (own_slot + i) % M.
+  int64_t own_slot = -1;
 };
 
 enum class Mining : uint8_t {
@@ -68,6 +78,11 @@ struct TripletOptions {
   Mining mining = Mining::kAll;
   DistanceOptions distance;
   AnchorRange anchors;
+  MeanOver mean = MeanOver::kPositiveTerms;
+  int64_t own_slot = -1;  // As for the contrastive loss.
+  // Takes d_pn for d_an where it is smaller. It needs a list, or kBatchHard.
+  bool swap = false;
+  bool smooth = false;  // Softplus for relu. Every term is then positive.
 };
 
 absl::Status ContrastiveLoss(Context& context, const PairLossInputs& inputs,

@@ -30,6 +30,15 @@ bool Interrupted() {
           }).ok();
 }
 
+// PyTorch's current stream is the context's.
+absl::Status MultiplyWithPyTorch(const MatrixProduct& product, Stream /*stream*/) {
+  return CallPython(absl::StatusCode::kInternal, [&] {
+    nb::module_::import_("keel._context")
+        .attr("multiply")(BorrowMatrix(product.out), BorrowMatrix(product.left),
+                          BorrowMatrix(product.right), product.alpha, product.beta);
+  });
+}
+
 // A fresh output faults in a page at a time, which takes longer than the kernel that fills it.
 // NumPy asks for huge pages in the same way.
 void AdviseHugePages(uintptr_t address, uintptr_t bytes) {
@@ -44,8 +53,8 @@ void AdviseHugePages(uintptr_t address, uintptr_t bytes) {
 SharedContext::SharedContext(int ordinal, uintptr_t stream, int threads, uintptr_t gomp_parallel,
                              const nb::object& allocate)
     : device_(ordinal < 0 ? Device::Cpu() : Device::Cuda(ordinal)),
-      options_{reinterpret_cast<Stream>(stream), nullptr, threads, OpenMpThreads(gomp_parallel),
-               Interrupted},
+      options_{reinterpret_cast<Stream>(stream), nullptr,     threads,
+               OpenMpThreads(gomp_parallel),     Interrupted, MultiplyWithPyTorch},
       allocate_(allocate),
       context_(Twin()) {}
 

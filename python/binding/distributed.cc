@@ -4,8 +4,8 @@
 #include <nanobind/stl/string.h>
 
 #include "distributed/sharded.h"
+#include "guards/internal/ranks.h"
 #include "guards/operation.h"
-#include "guards/ranks.h"
 #include "guards/status_macros.h"
 #include "python/binding/group.h"
 #include "python/binding/module.h"
@@ -63,19 +63,6 @@ void Pairs(const GroupCall& call, Tensor matrix, Tensor rows, Tensor cols, Tenso
   });
 }
 
-void PairLoss(const GroupCall& call, const PairLossTuple& options, Tensor embeddings, Tensor labels,
-              Tensor loss, Tensor grad_embeddings, Tensor totals) {
-  const PerMember<PairLossInputs> in = {{KEEL_VIEW(embeddings), KEEL_VIEW(labels)}};
-  const PerMember<PairLossOutputs> out = {
-      {KEEL_VIEW(loss), KEEL_VIEW(grad_embeddings), KEEL_VIEW(totals)}};
-  call.Run([&](Group& group) {
-    return WithPairLoss(
-        options,
-        [&](const ContrastiveOptions& o) { return ShardedContrastiveLoss(group, in, out, o); },
-        [&](const TripletOptions& o) { return ShardedTripletMarginLoss(group, in, out, o); });
-  });
-}
-
 // With `summaries` the classes are split, and it returns this rank's first and their total.
 std::pair<int64_t, int64_t> Softmax(const GroupCall& call, const SoftmaxTuple& settings,
                                     Tensor logits, Tensor labels, Tensor soft_targets,
@@ -116,8 +103,6 @@ void BindDistributed(nb::module_& module) {
       .def("gather_backward", GatherBackward, "grad_whole"_a, "grad_shard"_a, "root"_a)
       .def("gather_pairs", Pairs, "matrix"_a, "rows"_a, "cols"_a, "values"_a, "wrap_negative"_a,
            "backward"_a = false)
-      .def("pair_loss", PairLoss, "options"_a, "embeddings"_a, "labels"_a, "loss"_a,
-           "grad_embeddings"_a.none(), "totals"_a)
       .def("cross_entropy", Softmax, "options"_a, "logits"_a, "labels"_a.none(),
            "soft_targets"_a.none(), "weight"_a.none(), "loss"_a, Optional("denominator"),
            Optional("summaries"));

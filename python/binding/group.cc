@@ -4,7 +4,7 @@
 
 #include <memory>
 
-#include "guards/ranks.h"
+#include "guards/internal/ranks.h"
 
 namespace keel::python {
 namespace {
@@ -34,9 +34,9 @@ class TorchCollectives final : public internal::Collectives {
     });
   }
 
-  absl::Status ShareBallots(void* ballots) override {
+  absl::Status ShareProposals(void* proposals) override {
     return CallPython(absl::StatusCode::kUnavailable, [&] {
-      target_.attr("share_ballots")(Borrow({ballots, DType::kU8, {size_ * kBallotBytes}}));
+      target_.attr("share_proposals")(Borrow({proposals, DType::kU8, {size_ * kProposalBytes}}));
     });
   }
 
@@ -61,7 +61,7 @@ Group MakeGroup(Context context, int rank, int size, const nb::handle& target) {
 SharedGroup::SharedGroup(const SharedContext& like, int rank, int size)
     : group_(MakeGroup(like.Twin(), rank, size, collectives_)) {}
 
-void SharedGroup::Call::Run(absl::FunctionRef<absl::Status(Group&)> body) const {
+void SharedGroup::Call::Run(absl::FunctionRef<absl::Status(Group&)> body, bool same_faults) const {
   Group& ranks = group->group_;
   group->collectives_ = collectives;
   ranks.context(0).SetFaultPolicy(policy);
@@ -73,12 +73,14 @@ void SharedGroup::Call::Run(absl::FunctionRef<absl::Status(Group&)> body) const 
     if (!status.ok()) {
       ranks.context(0).Synchronize().IgnoreError();  // Its faults must not be blamed on the next.
     } else if (!policy.muted) {
-      faults = ranks.Synchronize();
+      faults = same_faults ? ranks.context(0).Synchronize() : ranks.Synchronize();
     }
   }
   Raise(status);
-  if (!absl::IsOutOfRange(faults) || !ranks.last_fault()) return Raise(faults);
-  Report report{*ranks.last_fault(), std::string(faults.message())};
+  const std::optional<Fault>& own = ranks.context(0).last_fault();
+  const std::optional<FaultFields> fields = same_faults && own ? own->Fields() : ranks.last_fault();
+  if (!absl::IsOutOfRange(faults) || !fields) return Raise(faults);
+  Report report{*fields, std::string(faults.message())};
   report.fields.tag = policy.tag;  // The other rank's means nothing here.
   Deliver({report}, report.message, false);
 }

@@ -18,7 +18,8 @@ class SharedGroup {
   // The first argument of every sharded operation.
   struct Call {
     // Runs `body` without the GIL. Every rank then raises its error, or hears of any rank's fault.
-    void Run(absl::FunctionRef<absl::Status(Group&)> body) const;
+    // With `same_faults` each rank has met them all itself, and they need not be exchanged.
+    void Run(absl::FunctionRef<absl::Status(Group&)> body, bool same_faults = false) const;
 
     SharedGroup* group;
     nb::object collectives;  // A keel._collectives.Collectives.

@@ -17,6 +17,9 @@ void BindCrossEntropy(nanobind::module_& module);
 void BindUsualLoss(nanobind::module_& module);
 void BindPairGather(nanobind::module_& module);
 void BindDistributed(nanobind::module_& module);
+void BindPairLosses(nanobind::module_& module);
+void BindHeads(nanobind::module_& module);
+void BindLookup(nanobind::module_& module);
 
 }  // namespace keel::python
 

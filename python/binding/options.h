@@ -10,7 +10,7 @@
 #include <tuple>
 
 #include "kernels/cross_entropy/cross_entropy.h"
-#include "kernels/pair_gather/pair_losses.h"
+#include "kernels/pair_gather/metric.h"
 
 namespace keel::python {
 
@@ -29,18 +29,6 @@ inline DistanceOptions Distance(std::string_view metric, bool normalize) {
           : metric == "dot" ? Metric::kDot
                             : Metric::kSquaredL2,
           normalize};
-}
-
-using PairLossTuple = std::tuple<std::string_view, double, double, std::string_view, bool>;
-
-// Calls one of the two with its options.
-template <typename Contrastive, typename Triplet>
-absl::Status WithPairLoss(const PairLossTuple& options, Contrastive contrastive, Triplet triplet) {
-  const auto& [kind, margin, neg_margin, metric, normalize] = options;
-  const DistanceOptions distance = Distance(metric, normalize);
-  if (kind == "contrastive") return contrastive(ContrastiveOptions{margin, neg_margin, distance});
-  return triplet(
-      TripletOptions{margin, kind == "batch_hard" ? Mining::kBatchHard : Mining::kAll, distance});
 }
 
 }  // namespace keel::python

@@ -74,27 +74,6 @@ void DistancesBackward(const Call& call, Tensor query, Tensor ref, Tensor rows, 
   });
 }
 
-void PairLoss(const Call& call, const PairLossTuple& options, Tensor embeddings, Tensor labels,
-              Tensor anchors, Tensor positives, Tensor negative_anchors, Tensor negatives,
-              Tensor loss, Tensor grad_embeddings, Tensor totals) {
-  PairLossInputs in{KEEL_VIEW(embeddings), KEEL_VIEW(labels)};
-  const PairLists lists{KEEL_VIEW(anchors), KEEL_VIEW(positives), KEEL_VIEW(negative_anchors),
-                        KEEL_VIEW(negatives)};
-  const PairLossOutputs out{KEEL_VIEW(loss), KEEL_VIEW(grad_embeddings), KEEL_VIEW(totals)};
-  call.Run([&](Context& c) {
-    return WithPairLoss(
-        options,
-        [&](const ContrastiveOptions& o) {
-          in.pairs = lists;
-          return ContrastiveLoss(c, in, out, o);
-        },
-        [&](const TripletOptions& o) {
-          in.triplets = {lists.positive_anchors, lists.positives, lists.negatives};
-          return TripletMarginLoss(c, in, out, o);
-        });
-  });
-}
-
 }  // namespace
 
 void BindPairGather(nb::module_& module) {
@@ -117,9 +96,6 @@ void BindPairGather(nb::module_& module) {
   module.def("pair_distances_backward", DistancesBackward, "call"_a, "query"_a, "ref"_a, "rows"_a,
              "cols"_a, "metric"_a, "normalize"_a, "grad_values"_a, "grad_query"_a.none(),
              "grad_ref"_a.none());
-  module.def("pair_loss", PairLoss, "call"_a, "options"_a, "embeddings"_a, "labels"_a.none(),
-             "anchors"_a.none(), "positives"_a.none(), "negative_anchors"_a.none(),
-             "negatives"_a.none(), "loss"_a, "grad_embeddings"_a.none(), "totals"_a);
 }
 
 }  // namespace keel::python

@@ -82,6 +82,14 @@ nb::object Borrow(const TensorView& view) {
   return from_dlpack(nb::steal(PyCapsule_New(&flat->managed, "dltensor", nullptr)));
 }
 
+nb::object BorrowMatrix(const TensorView& view) {
+  const Dims &shape = view.shape, &strides = view.strides;
+  const int64_t span = (shape[0] - 1) * strides[0] + (shape[1] - 1) * strides[1] + 1;
+  return Borrow({view.data, view.dtype, {span}, view.device})
+      .attr("as_strided")(nb::make_tuple(shape[0], shape[1]),
+                          nb::make_tuple(strides[0], strides[1]));
+}
+
 void BindTensors(nb::module_& module) {
   module.def(
       "surely_plain",

@@ -28,6 +28,9 @@ bool SurelyPlain(nb::handle object, DLTensor& described);
 // A one-dimensional torch.Tensor over a dense view, without a copy. None for an absent view.
 nb::object Borrow(const TensorView& view);
 
+// The same for a matrix with positive strides, with its shape.
+nb::object BorrowMatrix(const TensorView& view);
+
 // An optional tensor argument.
 inline auto Optional(const char* name) { return nb::arg(name).none() = nb::none(); }
 

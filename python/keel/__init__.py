@@ -7,6 +7,7 @@ PyTorch's own operations.
 """
 
 from keel import distributed
+from keel._causal_lm import patch_causal_lm
 from keel._checks import check_indices
 from keel._context import check, faults
 from keel._correlation import spatial_correlation_sample, stereo_correlation
@@ -20,40 +21,72 @@ from keel._devices import GpuInfo, devices
 from keel._errors import OutOfRangeError
 from keel._gather import all_pairs, all_triplets, gather_pairs, gather_rows
 from keel._guard import checked
+from keel._head import linear_cross_entropy, linear_log_probs
 from keel._labels import LabelReport, validate_dataset, validate_labels
+from keel._lookup import CorrBlock, CorrelationPyramid, correlation_lookup
 from keel._modules import (
-    ContrastiveLoss,
+    Correlation,
     CrossEntropyLoss,
     NLLLoss,
     SpatialCorrelationSampler,
     StereoCorrelation,
-    TripletMarginLoss,
 )
+from keel._pair_distances import pair_distances
 from keel._pair_losses import (
     contrastive_loss,
     contrastive_loss_from_pairs,
-    pair_distances,
     triplet_margin_loss,
     triplet_margin_loss_from_triplets,
 )
+from keel._pair_modules import (
+    CircleLoss,
+    ContrastiveLoss,
+    CrossBatchMemory,
+    InfoNCELoss,
+    MultiSimilarityLoss,
+    NTXentLoss,
+    SigLIPLoss,
+    SupConLoss,
+    TripletMarginLoss,
+)
+from keel._softmax_losses import (
+    circle_loss,
+    info_nce,
+    multi_similarity_loss,
+    ntxent_loss,
+    siglip_loss,
+    supcon_loss,
+)
 
 __all__ = [
+    "CircleLoss",
     "ContrastiveLoss",
+    "CorrBlock",
+    "Correlation",
+    "CorrelationPyramid",
+    "CrossBatchMemory",
     "CrossEntropyLoss",
     "GpuInfo",
+    "InfoNCELoss",
     "LabelReport",
+    "MultiSimilarityLoss",
     "NLLLoss",
+    "NTXentLoss",
     "OutOfRangeError",
+    "SigLIPLoss",
     "SpatialCorrelationSampler",
     "StereoCorrelation",
+    "SupConLoss",
     "TripletMarginLoss",
     "all_pairs",
     "all_triplets",
     "check",
     "check_indices",
     "checked",
+    "circle_loss",
     "contrastive_loss",
     "contrastive_loss_from_pairs",
+    "correlation_lookup",
     "cross_entropy",
     "cross_entropy_with_grad",
     "cross_entropy_with_lse",
@@ -62,10 +95,18 @@ __all__ = [
     "faults",
     "gather_pairs",
     "gather_rows",
+    "info_nce",
+    "linear_cross_entropy",
+    "linear_log_probs",
+    "multi_similarity_loss",
     "nll_loss",
+    "ntxent_loss",
     "pair_distances",
+    "patch_causal_lm",
+    "siglip_loss",
     "spatial_correlation_sample",
     "stereo_correlation",
+    "supcon_loss",
     "triplet_margin_loss",
     "triplet_margin_loss_from_triplets",
     "validate_dataset",

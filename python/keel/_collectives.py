@@ -1,6 +1,7 @@
 """The collectives that the C++ in distributed/ asks for, from `torch.distributed`.
 
-guards/collectives.h has their meanings. Tensors are flat, and `sizes` has each rank's elements.
+guards/internal/collectives.h has their meanings. Tensors are flat, and `sizes` has each rank's
+elements.
 """
 
 from typing import Any
@@ -16,15 +17,15 @@ class Collectives:
         self.rank, self.size = dist.get_rank(group), dist.get_world_size(group)
         self.agreements = 0
 
-    def share_ballots(self, ballots: Tensor) -> None:
+    def share_proposals(self, proposals: Tensor) -> None:
         """Through a device that depends on the group alone, so that all ranks take one backend."""
         self.agreements += 1
         devices = [
             each.partition(":")[0] for each in dist.get_backend_config(self.group).split(",")
         ]
-        everyone = ballots.to("cpu" if "cpu" in devices else "cuda")
+        everyone = proposals.to("cpu" if "cpu" in devices else "cuda")
         self.all_gather(everyone.chunk(self.size)[self.rank], everyone)
-        ballots.copy_(everyone)
+        proposals.copy_(everyone)
 
     def all_gather(self, mine: Tensor, everyone: Tensor) -> None:
         if mine.numel():

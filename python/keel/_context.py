@@ -7,6 +7,7 @@ import sys
 import threading
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -67,6 +68,13 @@ def immortal(owner: object) -> None:
 def _allocate(device: torch.device, size: int) -> Tensor:
     with torch._C._DisableTorchDispatch():  # Workspace is nothing for a mode to see or keep.
         return torch.empty(size, dtype=torch.uint8, device=device)
+
+
+def multiply(out: Tensor, left: Tensor, right: Tensor, alpha: float, beta: float) -> None:
+    """The matrix product of every context here, as guards/matrix_product.h describes it."""
+    wider: dict[str, Any] = {} if out.dtype == left.dtype else {"out_dtype": out.dtype}
+    with torch._C._DisableTorchDispatch():
+        torch.addmm(out, left, right, beta=beta, alpha=alpha, out=out, **wider)
 
 
 def context(device: torch.device) -> _core.Context:

@@ -114,7 +114,7 @@ def _autocast(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def _images(**named: Tensor) -> tuple[Tensor, Tensor]:
+def feature_maps(**named: Tensor) -> tuple[Tensor, Tensor]:
     """Two that can be correlated. Errors use the caller's names for them."""
     require_tensors(**named)
     (name, a), (other, b) = ((name, _autocast(x)) for name, x in named.items())
@@ -161,7 +161,7 @@ def spatial_correlation_sample(
     applied before rounding, so 1 / C keeps a float16 volume from overflowing. It may be a
     tensor that is learnt.
     """
-    input1, input2 = _images(input1=input1, input2=input2)
+    input1, input2 = feature_maps(input1=input1, input2=input2)
     settings = [
         *_pair("kernel_size", kernel_size),
         *_pair("patch_size", patch_size),
@@ -183,7 +183,7 @@ def stereo_correlation(left: Tensor, right: Tensor, max_disparity: int, groups: 
 
     Each value is the mean over a group's channels of left[x] * right[x - d], and 0 where x < d.
     """
-    left, right = _images(left=left, right=right)
+    left, right = feature_maps(left=left, right=right)
     settings = [integer("max_disparity", max_disparity), integer("groups", groups)]
     if _onnx.exporting():
         return _onnx.stereo_correlation(left, right, *settings)

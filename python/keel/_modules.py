@@ -2,14 +2,15 @@
 
 from torch import Tensor, nn
 
-from keel import _correlation, _cross_entropy, _pair_losses
+from keel import _correlation, _cross_entropy
+from keel._arguments import integer
 from keel._correlation import IntOrPair
 from keel._options import Number
 
 
-class _WithOptions(nn.Module):
+class WithOptions(nn.Module):
     def __init__(self, **options: object) -> None:
-        super().__init__()
+        nn.Module.__init__(self)  # A pair loss may have another library's base after this one.
         self._names = tuple(options)
         for name, value in options.items():
             setattr(self, name, value)
@@ -21,7 +22,7 @@ class _WithOptions(nn.Module):
         return ", ".join(f"{name}={value!r}" for name, value in self._options().items())
 
 
-class CrossEntropyLoss(_WithOptions):
+class CrossEntropyLoss(WithOptions):
     """See `keel.cross_entropy`."""
 
     weight: Tensor | None
@@ -53,7 +54,7 @@ class CrossEntropyLoss(_WithOptions):
         return _cross_entropy.cross_entropy(input, target, self.weight, **self._options())
 
 
-class NLLLoss(_WithOptions):
+class NLLLoss(WithOptions):
     """See `keel.nll_loss`."""
 
     weight: Tensor | None
@@ -76,7 +77,7 @@ class NLLLoss(_WithOptions):
         return _cross_entropy.nll_loss(input, target, self.weight, **self._options())
 
 
-class SpatialCorrelationSampler(_WithOptions):
+class SpatialCorrelationSampler(WithOptions):
     """The module of that name in `spatial_correlation_sampler`."""
 
     def __init__(
@@ -104,7 +105,7 @@ class SpatialCorrelationSampler(_WithOptions):
         return _correlation.spatial_correlation_sample(input1, input2, **self._options())
 
 
-class StereoCorrelation(_WithOptions):
+class StereoCorrelation(WithOptions):
     """See `keel.stereo_correlation`."""
 
     def __init__(self, max_disparity: int, groups: int = 1) -> None:
@@ -114,37 +115,32 @@ class StereoCorrelation(_WithOptions):
         return _correlation.stereo_correlation(left, right, **self._options())
 
 
-class ContrastiveLoss(_WithOptions):
-    """See `keel.contrastive_loss`."""
+class Correlation(WithOptions):
+    """`mmcv.ops.Correlation`. Its patch has 2 * max_displacement + 1 rows and columns."""
 
     def __init__(
         self,
-        pos_margin: Number = 0.0,
-        neg_margin: Number = 1.0,
-        *,
-        metric: str = "l2",
-        normalize: bool = True,
+        kernel_size: IntOrPair = 1,
+        max_displacement: int = 1,
+        stride: IntOrPair = 1,
+        padding: IntOrPair = 0,
+        dilation: IntOrPair = 1,
+        dilation_patch: IntOrPair = 1,
     ) -> None:
         super().__init__(
-            pos_margin=pos_margin, neg_margin=neg_margin, metric=metric, normalize=normalize
+            kernel_size=kernel_size,
+            max_displacement=max_displacement,
+            stride=stride,
+            padding=padding,
+            dilation=dilation,
+            dilation_patch=dilation_patch,
         )
 
-    def forward(self, embeddings: Tensor, labels: Tensor) -> Tensor:
-        return _pair_losses.contrastive_loss(embeddings, labels, **self._options())
-
-
-class TripletMarginLoss(_WithOptions):
-    """See `keel.triplet_margin_loss`."""
-
-    def __init__(
-        self,
-        margin: Number = 0.05,
-        *,
-        metric: str = "l2",
-        normalize: bool = True,
-        mining: str = "all",
-    ) -> None:
-        super().__init__(margin=margin, metric=metric, normalize=normalize, mining=mining)
-
-    def forward(self, embeddings: Tensor, labels: Tensor) -> Tensor:
-        return _pair_losses.triplet_margin_loss(embeddings, labels, **self._options())
+    def forward(self, input1: Tensor, input2: Tensor) -> Tensor:
+        options = self._options()
+        reach = integer("max_displacement", options.pop("max_displacement"))
+        if reach < 0:
+            raise ValueError(f"max_displacement is {reach}; expected 0 or more.")
+        return _correlation.spatial_correlation_sample(
+            input1, input2, patch_size=2 * reach + 1, **options
+        )

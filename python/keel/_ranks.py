@@ -65,12 +65,17 @@ class Ranks:
             )
         return tensor
 
-    def take_shard(self, name: str, tensor: Tensor) -> Tensor:
-        """The argument that decides the device."""
+    def take_any(self, name: str, tensor: Tensor | None) -> Tensor | None:
+        return None if tensor is None else self.take(name, tensor)
+
+    def take_shard(self, name: str, tensor: Tensor, *others: Tensor | None) -> Tensor:
+        """The argument that decides the device, and `others` that may also call for a backward
+        pass.
+        """
         tensor = self.take(name, tensor)
         self._shard = tensor.new_empty(0)
         # A rank without grad would leave the others waiting in backward.
-        grad = "with grad" if learnt(tensor) else "without grad"
+        grad = "with grad" if any(map(learnt, (tensor, *others))) else "without grad"
         self._terms = f", {tensor.dtype} on {tensor.device.type}, {grad}"
         return tensor
 

@@ -1,7 +1,8 @@
 """Cross-entropy's rarer derivatives, in PyTorch's own operations: by soft targets, and second ones.
 
-The names are those of kernels/cross_entropy/problem.h. With target masses t, their total T and the
-softmax p, the gradient is upstream x slope x (p (T + 2 z lse) - t), where slope is the softcap's.
+The names are those of kernels/cross_entropy/internal/problem.h. With target masses t, their total T
+and the softmax p, the gradient is upstream x slope x (p (T + 2 z lse) - t), where slope is the
+softcap's.
 """
 
 import torch

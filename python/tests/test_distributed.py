@@ -194,4 +194,4 @@ def test_the_ranks_agree_through_a_device_that_the_group_decides(monkeypatch):
     ]:
         monkeypatch.setattr(dist, "get_backend_config", lambda group, config=config: config)
         with pytest.raises(LookupError, match=device):
-            Collectives(None).share_ballots(Ballots())
+            Collectives(None).share_proposals(Ballots())

@@ -1,9 +1,12 @@
 #include "tests/budgets/budget.h"
 
 #include <cstdlib>
+#include <filesystem>
 #include <fstream>
 #include <numeric>
 #include <optional>
+#include <regex>
+#include <tuple>
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_format.h"
@@ -28,7 +31,61 @@ void Judge(std::string_view work, std::string_view what, double value, double bu
   }
 }
 
+std::vector<sim::LaunchRecord> Sample(Workbench& bench, const std::regex& main,
+                                      const std::regex& before, int64_t sample,
+                                      const std::function<absl::Status()>& call) {
+  std::string last;
+  bool is_main = false, is_before = false;
+  sim::SampleBlocks([&](const std::string& kernel, int64_t block, int64_t blocks) {
+    if (kernel != last)
+      std::tie(last, is_main, is_before) =
+          std::tuple(kernel, std::regex_search(kernel, main), std::regex_search(kernel, before));
+    if (!is_main || sample == 0) return is_before;
+    // A step that shares no factor with the grid visits every kind of block.
+    int64_t step = std::max<int64_t>(blocks / sample, 1);
+    while (std::gcd(step, blocks) != 1) ++step;
+    return block % step == 0;
+  });
+  sim::RecordLaunches();
+  EXPECT_OK(call());
+  EXPECT_OK(bench.ctx().Synchronize());
+  std::vector<sim::LaunchRecord> launches = sim::TakeLaunches();
+  sim::SampleBlocks(nullptr);
+  return launches;
+}
+
 }  // namespace
+
+std::vector<sim::LaunchRecord> WholeCall(Workbench& bench, int64_t sample,
+                                         const std::function<absl::Status()>& call) {
+  return Sample(bench, std::regex(""), std::regex("^$"), sample, call);
+}
+
+double Instructions(const std::vector<sim::LaunchRecord>& launches) {
+  double instructions = 0;
+  for (const sim::LaunchRecord& launch : launches)
+    instructions += Whole(launch, launch.counts.warp_instructions);
+  return instructions;
+}
+
+int64_t ResidentBlocks(const sim::LaunchRecord& launch) {
+  for (const auto& file : std::filesystem::recursive_directory_iterator("kernels")) {
+    std::ifstream report(file.path());
+    bool found = false;
+    for (std::string line; file.is_regular_file() && std::getline(report, line);) {
+      found |= absl::StrContains(line, "'" + launch.kernel + "' for 'sm_90'");
+      const size_t used = line.find("Used ");
+      if (!found || used == std::string::npos) continue;
+      // Registers come in eights for each thread, and each block takes 1 KiB more shared memory.
+      const int64_t registers = (std::strtol(line.c_str() + used + 5, nullptr, 10) + 7) / 8 * 8;
+      return std::min({65536 / registers / launch.threads,
+                       (228 << 10) / (launch.shared_bytes + 1024), int64_t{2048} / launch.threads,
+                       int64_t{32}});
+    }
+  }
+  ADD_FAILURE() << "ptxas has no report for sm_90 on " << launch.kernel;
+  return 0;
+}
 
 void AtLeast(std::string_view work, std::string_view what, double value, double budget) {
   Judge(work, what, value, budget, value >= budget);
@@ -40,19 +97,14 @@ void AtMost(std::string_view work, std::string_view what, double value, double b
 
 std::vector<sim::LaunchRecord> Profile(Workbench& bench, std::string_view work,
                                        std::string_view main, int64_t sample,
-                                       const std::function<absl::Status()>& call) {
-  sim::SampleBlocks([=](const std::string& kernel, int64_t block, int64_t blocks) {
-    // A step that shares no factor with the grid visits every kind of block.
-    int64_t step = std::max<int64_t>(blocks / sample, 1);
-    while (std::gcd(step, blocks) != 1) ++step;
-    return absl::StrContains(kernel, main) && block % step == 0;
+                                       const std::function<absl::Status()>& call,
+                                       const char* before) {
+  const std::regex pattern(main.begin(), main.end());
+  std::vector<sim::LaunchRecord> launches =
+      Sample(bench, pattern, std::regex(before), sample, call);
+  std::erase_if(launches, [&](const sim::LaunchRecord& launch) {
+    return !std::regex_search(launch.kernel, pattern);
   });
-  sim::RecordLaunches();
-  EXPECT_OK(call());
-  EXPECT_OK(bench.ctx().Synchronize());
-  std::vector<sim::LaunchRecord> launches = sim::TakeLaunches();
-  sim::SampleBlocks(nullptr);
-  std::erase_if(launches, [](const sim::LaunchRecord& launch) { return launch.blocks_run == 0; });
   EXPECT_FALSE(launches.empty()) << "no kernel named " << main << " ran";
   for (const sim::LaunchRecord& launch : launches) {
     const sim::Counts& counts = launch.counts;
@@ -60,9 +112,10 @@ std::vector<sim::LaunchRecord> Profile(Workbench& bench, std::string_view work,
         static_cast<double>(counts.shared_wavefronts) /
         static_cast<double>(std::max<int64_t>(counts.ideal_shared_wavefronts, 1));
     absl::PrintF(
-        "  %s: %d blocks of %d, %d B shared, %.3f wavefronts per ideal, %.3g warp instructions\n",
-        main, launch.blocks, launch.threads, launch.shared_bytes, wavefronts,
-        Whole(launch, counts.warp_instructions));
+        "  %s: %d blocks of %d, %d resident, %d B shared, %.3f wavefronts per ideal, %.3g warp "
+        "instructions\n",
+        main, launch.blocks, launch.threads, ResidentBlocks(launch), launch.shared_bytes,
+        wavefronts, Whole(launch, counts.warp_instructions));
     for (const auto& [text, warps] : launch.profile) {
       if (warps > 0 && std::getenv("KEEL_PROFILE") != nullptr)
         absl::PrintF("%12.0f  %s\n", Whole(launch, warps), text);

@@ -17,12 +17,23 @@ namespace keel::testing {
 
 inline constexpr int64_t kMultiprocessors = 132;  // An H100's.
 
-// Runs `call` at full size, but only about `sample` blocks of each kernel named `main` and none of
-// the others. Checks what every tuned kernel must meet, and returns those launches. `work` names
-// the call in the list of missed budgets.
+// Runs `call` at full size, but only about `sample` blocks of each kernel that matches `main`, all
+// of those that match `before`, and none of the others. Checks what every tuned kernel must meet,
+// and returns those launches. `work` names the call in the list of missed budgets.
 std::vector<sim::LaunchRecord> Profile(Workbench& bench, std::string_view work,
                                        std::string_view main, int64_t sample,
-                                       const std::function<absl::Status()>& call);
+                                       const std::function<absl::Status()>& call,
+                                       const char* before = "^$");
+
+// Every launch of `call`, each with about `sample` of its blocks run.
+std::vector<sim::LaunchRecord> WholeCall(Workbench& bench, int64_t sample,
+                                         const std::function<absl::Status()>& call);
+
+// The warp instructions of all of those launches.
+double Instructions(const std::vector<sim::LaunchRecord>& launches);
+
+// How many blocks of a launch fit on a multiprocessor of an H100, by ptxas's count of registers.
+int64_t ResidentBlocks(const sim::LaunchRecord& launch);
 
 // A count of the sample, scaled to the whole grid.
 double Whole(const sim::LaunchRecord& launch, int64_t count);

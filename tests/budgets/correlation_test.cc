@@ -59,11 +59,22 @@ void Check(const Work& work, double most_cycles) {
                        dtype == kF32 ? "f32" : "16-bit", gradient ? ", backward" : ", forward");
       for (const sim::LaunchRecord& launch : gradient ? Profile(b, name, "Gradient", 12, backward)
                                                       : Profile(b, name, "Product", 40, forward)) {
+        // Blocks go in waves, and the busiest multiprocessor decides.
+        const int64_t busiest = (launch.blocks + kMultiprocessors - 1) / kMultiprocessors,
+                      warps = launch.threads / 32;
         const double cycles = Whole(launch, launch.counts.warp_instructions) /
-                              static_cast<double>(std::min(launch.blocks * launch.threads / 32,
-                                                           4 * kMultiprocessors));
-        Report("instructions per scheduler", cycles);
-        EXPECT_LE(cycles, most_cycles);
+                              static_cast<double>(launch.blocks) * static_cast<double>(busiest) /
+                              static_cast<double>(std::min<int64_t>(
+                                  std::min(busiest, ResidentBlocks(launch)) * warps, 4));
+        Report("cycles to issue, by waves", cycles);
+        if (patch == 21) {
+          EXPECT_GE(ResidentBlocks(launch), 2);
+        }
+        const double even =
+            Whole(launch, launch.counts.warp_instructions) /
+            static_cast<double>(std::min(launch.blocks * warps, 4 * kMultiprocessors));
+        Report("instructions per scheduler", even);
+        EXPECT_LE(even, most_cycles);
         const double fmas = Whole(launch, launch.counts.fmas);
         if (dtype == kF32) {
           const double share = fmas / Whole(launch, launch.counts.thread_instructions);

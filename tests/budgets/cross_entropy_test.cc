@@ -2,6 +2,7 @@
 
 #include <cstdio>
 
+#include "absl/strings/str_cat.h"
 #include "gtest/gtest.h"
 #include "tests/budgets/budget.h"
 
@@ -13,9 +14,7 @@ using enum DType;
 enum class Pass : uint8_t { kForward, kBoth, kInPlace };
 
 // No kernel branches on a logit's value, so zeros give the counts of any data.
-// Returns the instructions per element.
-double Check(DType dtype, const Dims& shape, Pass pass, const char* kernel = "CrossEntropyRows",
-             const CrossEntropyOptions& options = {}) {
+void Check(DType dtype, const Dims& shape, Pass pass, const char* kernel = "CrossEntropyRows") {
   std::printf("%s%s\n", Name(dtype), ToString(shape).c_str());
   Workbench b(Device::Cuda(1));
   Dims row_shape = shape;
@@ -28,7 +27,7 @@ double Check(DType dtype, const Dims& shape, Pass pass, const char* kernel = "Cr
                                                   : pass == Pass::kBoth  ? b.Sparse(dtype, shape)
                                                                          : logits};
   const sim::LaunchRecord launch = Profile(b, "Cross-entropy", kernel, 16, [&] {
-                                     return CrossEntropy(b.ctx(), {logits, labels}, out, options);
+                                     return CrossEntropy(b.ctx(), {logits, labels}, out);
                                    }).at(0);
   const sim::Counts& counts = launch.counts;
 
@@ -53,20 +52,56 @@ double Check(DType dtype, const Dims& shape, Pass pass, const char* kernel = "Cr
     EXPECT_LE(special, 1.2);
   }
   EXPECT_LE(b.ctx().peak_workspace_bytes(), 32 * rows + 4096);
-  return instructions;
 }
 
 TEST(CrossEntropyBudget, LargeVocabularyForward) { Check(kBF16, {16384, 131072}, Pass::kForward); }
 TEST(CrossEntropyBudget, OddVocabularyForward) { Check(kBF16, {16384, 50257}, Pass::kForward); }
 TEST(CrossEntropyBudget, FewClassesForward) { Check(kBF16, {32768, 256}, Pass::kForward); }
-TEST(CrossEntropyBudget, LossAndGradientInPlace) {
-  const auto instructions = [](const CrossEntropyOptions& options) {
-    return Check(kBF16, {8192, 128256}, Pass::kInPlace, "CrossEntropyRows", options);
+TEST(CrossEntropyBudget, LossAndGradientInPlace) { Check(kBF16, {8192, 128256}, Pass::kInPlace); }
+
+// Bound by memory, so f32 may take twice the instructions of 16 bits.
+TEST(CrossEntropyBudget, WholeCallsWithEveryOption) {
+  struct Option {
+    const char* name;
+    CrossEntropyOptions options;
+    double budget;
+    bool weight = false, soft = false;
   };
-  EXPECT_LE(instructions({}), 20);
-  EXPECT_LE(instructions({.label_smoothing = 0.1}), 24);
-  EXPECT_LE(instructions({.softcap = 30}), 40);
+  const Option kOptions[] = {
+      {"plain", {}, 20},
+      {"class weights and z_loss", {.z_loss = 1e-4}, 20, true},
+      {"smoothing", {.label_smoothing = 0.1}, 24},
+      {"softcap 30", {.softcap = 30}, 40},
+      {"smoothing and softcap 30", {.label_smoothing = 0.1, .softcap = 30}, 40},
+      {"softcap 100", {.softcap = 100}, 40},
+      {"smoothing and class weights", {.label_smoothing = 0.1}, 24, true},
+      {"soft targets", {}, 40, false, true}};
+  const Dims shape = {8192, 128256};
+  for (const DType dtype : {kBF16, kF16, kF32}) {
+    for (const auto& [name, options, budget, weight, soft] : kOptions) {
+      Workbench b(Device::Cuda(1));
+      const CrossEntropyInputs in{b.Sparse(dtype, shape),
+                                  soft ? TensorView() : b.Sparse(kI64, {shape[0]}),
+                                  soft ? b.Sparse(dtype, shape) : TensorView(),
+                                  weight ? b.Sparse(kF32, {shape[1]}) : TensorView()};
+      const double instructions = Instructions(WholeCall(
+          b, 2, [&] { return CrossEntropy(b.ctx(), in, {b.Out(kF32, {}), in.logits}, options); }));
+      AtMost(absl::StrCat("Cross-entropy and gradient, ", Name(dtype), ", ", name),
+             "instructions per element", instructions * 32 / static_cast<double>(Product(shape)),
+             budget * SizeOf(dtype) / 2);
+    }
+  }
 }
+
+TEST(CrossEntropyBudget, ASmallBatchTakesOneLaunchEachWay) {
+  for (const DType dtype : kFloats) {
+    Workbench b(Device::Cuda(1));
+    const CrossEntropyInputs in{b.Sparse(dtype, {256, 1000}), b.Sparse(kI64, {256})};
+    for (const CrossEntropyOutputs& out : {CrossEntropyOutputs{b.Out(dtype, {})}, {{}, in.logits}})
+      EXPECT_EQ(WholeCall(b, 0, [&] { return CrossEntropy(b.ctx(), in, out); }).size(), 1);
+  }
+}
+
 TEST(CrossEntropyBudget, OddVocabularyWithGradient) { Check(kF32, {2048, 50257}, Pass::kBoth); }
 TEST(CrossEntropyBudget, SegmentationMap) {
   Check(kF32, {8, 19, 256, 512}, Pass::kBoth, "CrossEntropyTiles");

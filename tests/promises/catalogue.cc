@@ -1,13 +1,18 @@
 #include "tests/promises/catalogue.h"
 
+#include "guards/status_macros.h"
 #include "kernels/checks/checks.h"
-#include "kernels/checks/fingerprint.h"
+#include "kernels/checks/internal/fingerprint.h"
 #include "kernels/correlation/correlation.h"
+#include "kernels/correlation/lookup.h"
 #include "kernels/cross_entropy/cross_entropy.h"
+#include "kernels/cross_entropy/linear_cross_entropy.h"
 #include "kernels/pair_gather/all_pairs.h"
+#include "kernels/pair_gather/internal/problem.h"
 #include "kernels/pair_gather/pair_distances.h"
 #include "kernels/pair_gather/pair_gather.h"
 #include "kernels/pair_gather/pair_losses.h"
+#include "kernels/pair_gather/softmax_losses.h"
 
 namespace keel::testing {
 
@@ -97,6 +102,21 @@ void AddPairKernels(Entries& e, DType dtype) {
       [=](Context& c, Out out) { return GatherRows(c, x, y, out); }, dtype, Layout::kDense);
   e.Add("contrastive, several tiles", x.shape,
         [=](Context& c, Out out) { return ContrastiveLoss(c, {x, y}, {loss, out}); });
+  // Too wide for the fused tiles.
+  const TensorView wide = e.Floats({6, 260}), few = e.b.PutIndices({0, 1, 2, 0, 1, 2}),
+                   count = e.b.Put(AccumulatorOf(dtype), {}, {4});
+  e.Add("contrastive, wide", wide.shape,
+        [=](Context& c, Out out) { return ContrastiveLoss(c, {wide, few}, {loss, out}, {0, 2}); });
+  e.Add("triplet, hard and wide", wide.shape, [=](Context& c, Out out) {
+    return TripletMarginLoss(c, {wide, few}, {loss, out}, {.mining = Mining::kBatchHard});
+  });
+  e.Add("triplet, split", x.shape, [=](Context& c, Out out) {
+    return TripletMarginLoss(c, {x, y}, {loss, out}, {.anchors = {0, 4}});
+  });
+  e.Add("a sharded loss's mean", {}, [=](Context& c, Out out) {
+    Operation op(c, "divide");
+    return internal::pair_gather::Divide(op, out, count, count, {});
+  });
   if (dtype != kF32) return;  // The sort is the same for every dtype.
   const IndexPairs many{e.Indices(9000, 140), e.Indices(9000, 16)};
   const TensorView values = e.Floats({9000});
@@ -139,6 +159,16 @@ std::vector<Entry> Catalogue(Workbench& b, DType dtype) {
         [=](Context& c, Out out) { return CrossEntropy(c, {map, pixels}, {loss, out}); });
   e.Add("nll_loss", x.shape, [=](Context& c, Out out) { return NllLoss(c, {x, y}, {loss, out}); });
 
+  const TensorView by_bias = b.Out(dtype, {6}),
+                   upstream = b.Put(AccumulatorOf(dtype), {6}, Values(6, 1));
+  e.Add("linear_cross_entropy", x.shape, [=](Context& c, Out out) {
+    return LinearCrossEntropy(c, {x, x, y}, {loss, {}, out, by_bias});
+  });
+  e.Add("linear_log_probs", x.shape, [=](Context& c, Out out) {
+    return LinearLogProbs(c, {x, x, y, {}, upstream, upstream}, {.grad_input = out},
+                          {.softcap = 3});
+  });
+
   const TensorView halves = b.Put(dtype, {6}, Values(6, 0.5));
   e.Add(
       "checks", y.shape,
@@ -160,6 +190,23 @@ std::vector<Entry> Catalogue(Workbench& b, DType dtype) {
         [=](Context& c, Out out) { return StereoCorrelation(c, images, out, {3, 2}); });
   e.Add("stereo_backward", {1, 4, 3, 8}, [=](Context& c, Out out) {
     return StereoCorrelationBackward(c, images, stereo, {{}, out}, {3, 2});
+  });
+
+  const DType accumulator = AccumulatorOf(dtype);
+  const LookupOptions lookup{2, 1};
+  const Dims maps = images.input1.shape, levels = Must(PyramidShape(maps, lookup));
+  const FeaturePyramid pyramid{b.Out(b.ctx().device().is_cuda() ? dtype : accumulator, levels),
+                               maps},
+      by_pyramid{b.Out(accumulator, levels), maps};
+  const TensorView coords = b.Put(accumulator, {1, 2, 3, 8}, e.random.Uniform(48, kF32, -1, 4)),
+                   by_coords = b.Out(accumulator, coords.shape),
+                   samples = b.Out(dtype, Must(LookupShape(maps, lookup)));
+  e.Add("correlation_lookup, both ways", maps, [=](Context& c, Out out) {
+    KEEL_RETURN_IF_ERROR(BuildPyramid(c, images, pyramid, lookup));
+    KEEL_RETURN_IF_ERROR(CorrelationLookup(c, pyramid, coords, samples, lookup));
+    KEEL_RETURN_IF_ERROR(CorrelationLookupBackward(c, pyramid, coords, samples,
+                                                   {by_pyramid.features, by_coords}, lookup));
+    return BuildPyramidBackward(c, by_pyramid, {{}, out}, lookup);
   });
 
   const IndexPairs pairs{e.Indices(70, 6), e.Indices(70, 6)};
@@ -192,6 +239,13 @@ std::vector<Entry> Catalogue(Workbench& b, DType dtype) {
         [=](Context& c, Out out) { return TripletMarginLoss(c, {x, y}, {loss, out}); });
   e.Add("triplet, hard", x.shape, [=](Context& c, Out out) {
     return TripletMarginLoss(c, {x, y}, {loss, out}, {.mining = Mining::kBatchHard});
+  });
+  e.Add("info_nce", x.shape, [=](Context& c, Out out) {
+    return SoftmaxPairLoss(c, InfoNce{2, true}, {x, y, x}, {loss, out});
+  });
+  e.Add("ntxent, listed", x.shape, [=](Context& c, Out out) {
+    return SoftmaxPairLoss(c, NtXent{}, {.embeddings = x, .pairs = {y, y, pairs.rows, pairs.cols}},
+                           {loss, out});
   });
   return e.all;
 }

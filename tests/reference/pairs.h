@@ -22,6 +22,7 @@ class Embeddings {
   Embeddings(const std::vector<double>& values, int64_t width, std::string_view metric,
              bool normalize);
 
+  bool dot() const { return dot_; }
   double Value(int64_t i, int64_t j) const;
   // Adds `upstream` times the gradient of Value(i, j).
   void Backpropagate(int64_t i, int64_t j, double upstream);

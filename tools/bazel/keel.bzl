@@ -16,6 +16,9 @@ COPTS = [
 # CPU kernels are optimised in every compilation mode: unoptimised Highway is a hundred times slower.
 KERNEL_COPTS = ["-O3", "-fno-math-errno"]
 
+# These let the compiler vectorise the loops of steps. They need no OpenMP runtime.
+STEP_COPTS = KERNEL_COPTS + ["-fno-trapping-math", "-fopenmp-simd"]
+
 def keel_library(name, copts = [], **kwargs):
     cc_library(name = name, copts = COPTS + copts, linkstatic = True, **kwargs)
 

@@ -1,6 +1,6 @@
 // Nearly every run of elements is wholly good, which one pass of vectors shows.
 
-#include "kernels/checks/scans.h"
+#include "kernels/checks/internal/scans.h"
 #include "kernels/common/cpu/targets.h"
 
 #undef HWY_TARGET_INCLUDE

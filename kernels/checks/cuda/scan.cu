@@ -3,7 +3,7 @@
 
 #include <type_traits>
 
-#include "kernels/checks/scans.h"
+#include "kernels/checks/internal/scans.h"
 #include "kernels/common/cuda/reduce.cuh"
 
 namespace keel::internal::checks {

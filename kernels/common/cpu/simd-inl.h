@@ -138,7 +138,7 @@ HWY_INLINE void MultiplyTile(Vec<A> (&sums)[kRows][kColumns], int64_t depth, Lef
     Vec<A> lefts[kRows];
 #pragma GCC unroll 8
     for (int r = 0; r < kRows; ++r) lefts[r] = left(r, k);
-#pragma GCC unroll 8
+#pragma GCC unroll 16
     for (int j = 0; j < kColumns; ++j) {
       Vec<A> value = right(j, k);
 #if HWY_ARCH_X86 && HWY_TARGET <= HWY_SSE2

@@ -7,6 +7,7 @@
 #include <type_traits>
 
 #include "kernels/common/scalar.h"
+#include "kernels/common/softmax.h"
 
 namespace keel::internal {
 
@@ -26,10 +27,6 @@ __device__ __forceinline__ float FastExp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x));
   return x;
 }
-
-// e^x, to 2 ulp + |x| ulp.
-__device__ __forceinline__ float FastExp(float x) { return FastExp2(x * kLog2E); }
-__device__ __forceinline__ double FastExp(double x) { return exp(x); }
 
 // 1 / x in one special-function operation, to 1 ulp.
 __device__ __forceinline__ float FastReciprocal(float x) {
@@ -62,7 +59,9 @@ __device__ __forceinline__ float PairElement(uint32_t word, int which) {
     }
     return value;
   } else {
-    return Widen(T{static_cast<uint16_t>(word >> 16 * which)});
+    T low, high;
+    asm("mov.b32 {%0, %1}, %2;" : "=h"(low.bits), "=h"(high.bits) : "r"(word));
+    return Widen(which == 0 ? low : high);
   }
 }
 
@@ -87,7 +86,7 @@ __device__ __forceinline__ uint32_t SharedAddress(const void* pointer) {
 // The value, which the compiler must then keep in a register. Otherwise it may work it out again in
 // every turn of a loop.
 template <typename T>
-__device__ __forceinline__ T Hold(T value) {
+__device__ __forceinline__ T InRegister(T value) {
   if constexpr (sizeof(T) == 8) {
     asm volatile("" : "+l"(value));
   } else {

@@ -143,7 +143,7 @@ void Product(const Problem& p, const Packed& first, const Packed& second, RowGro
   using A = Acc<T>;
   const Range seeing = Seeing(p, rows, reach);
   const int y2 = rows.phase + (rows.first + p.y.first + reach) * p.y.step;
-  const bool in_image = Below(y2, p.y.size);
+  const bool in_image = InBounds(y2, p.y.size);
   const int64_t pitch = first.pitch, row_size = p.x.patch * pitch;
   const auto y = [&](int r) { return rows.phase + (rows.first + r) * p.y.step; };
   const auto sums = [&](int r, int phase) {
@@ -201,7 +201,7 @@ void Gradient(const Problem& p, const Packed& source, RowGroup rows, int first_c
     std::fill_n(sums, count * steps.sum_row, A{0});
     for (int reach = 0; reach < p.y.patch + count - 1; ++reach) {
       const int source_y = y(first_y + reach);
-      if (!Below(source_y, p.y.size)) continue;
+      if (!InBounds(source_y, p.y.size)) continue;
       const Range seeing = Seeing(p, rows, reach);
       // The upstream gradient is indexed by the first input's pixel.
       for (int r = seeing.begin; r < seeing.end; ++r) {

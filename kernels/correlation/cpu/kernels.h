@@ -5,7 +5,7 @@
 
 #include <cstdint>
 
-#include "kernels/correlation/problem.h"
+#include "kernels/correlation/internal/problem.h"
 
 namespace keel::internal::correlation {
 

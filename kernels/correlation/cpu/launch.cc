@@ -4,8 +4,8 @@
 #include <cstring>
 
 #include "guards/status_macros.h"
-#include "kernels/correlation/backends.h"
 #include "kernels/correlation/cpu/kernels.h"
+#include "kernels/correlation/internal/backends.h"
 
 namespace keel::internal::correlation {
 namespace {
@@ -67,7 +67,7 @@ absl::Status RunTasks(Operation& op, const Problem& p, int64_t tasks, int64_t gr
   });
 }
 
-absl::Status Product(Operation& op, const Problem& p) {
+absl::Status ProductOfPart(Operation& op, const Problem& p) {
   Workspace workspace(op.context());
   KEEL_ASSIGN_OR_RETURN(const Packed first, Pack(op, workspace, p, p.input1));
   KEEL_ASSIGN_OR_RETURN(const Packed second, Pack(op, workspace, p, p.input2));
@@ -81,7 +81,7 @@ absl::Status Product(Operation& op, const Problem& p) {
                   });
 }
 
-absl::Status Gradient(Operation& op, const Problem& p) {
+absl::Status GradientOfPart(Operation& op, const Problem& p) {
   Workspace workspace(op.context());
   KEEL_ASSIGN_OR_RETURN(const Packed source, Pack(op, workspace, p, p.source()));
   const auto gradient = GetCpuKernels(p.dtype).gradient;
@@ -120,7 +120,17 @@ absl::Status InParts(Operation& op, const Problem& whole) {
   return absl::OkStatus();
 }
 
-absl::Status Windows(Operation& op, const Problem& p, WindowPass pass, const Volume& outer) {
+}  // namespace
+
+absl::Status Product(OnCpu, Operation& op, const Problem& p) {
+  return InParts<ProductOfPart>(op, p);
+}
+
+absl::Status Gradient(OnCpu, Operation& op, const Problem& p) {
+  return InParts<GradientOfPart>(op, p);
+}
+
+absl::Status Windows(OnCpu, Operation& op, const Problem& p, WindowPass pass, const Volume& outer) {
   const auto windows = GetCpuKernels(p.dtype).windows;
   const int height = pass == WindowPass::kSum ? p.y.outputs : p.y.size;
   return RunTasks(op, p, int64_t{p.images} * p.y.patch * p.x.patch * height, 256,
@@ -132,9 +142,5 @@ absl::Status Windows(Operation& op, const Problem& p, WindowPass pass, const Vol
                             scratch);
                   });
 }
-
-}  // namespace
-
-const Backend kCpuBackend = {InParts<Product>, InParts<Gradient>, Windows};
 
 }  // namespace keel::internal::correlation

@@ -9,7 +9,7 @@ namespace keel::internal::correlation {
 namespace {
 
 // Takes the fastest coordinate off a flat index.
-__device__ __forceinline__ int Peel(uint64_t& index, int extent) {
+__device__ __forceinline__ int TakeCoordinate(uint64_t& index, int extent) {
   const uint64_t rest = index / extent, coordinate = index - rest * extent;
   index = rest;
   return static_cast<int>(coordinate);
@@ -26,10 +26,11 @@ __global__ void __launch_bounds__(kElementThreads)
   uint64_t index = GlobalThread() - which * plan.sectors;
   if (index >= plan.sectors || from.data == nullptr) return;
   const bool channels_last = from.channel == 1;
-  int c = channels_last ? Peel(index, p.channels) : 0;
-  const int phase = Peel(index, p.x.phases()),
-            x = Peel(index, CeilDiv(p.x.Length(), kCount)) * kCount, row = Peel(index, p.y.size);
-  if (!channels_last) c = Peel(index, p.channels);
+  int c = channels_last ? TakeCoordinate(index, p.channels) : 0;
+  const int phase = TakeCoordinate(index, p.x.phases()),
+            x = TakeCoordinate(index, CeilDiv(p.x.Length(), kCount)) * kCount,
+            row = TakeCoordinate(index, p.y.size);
+  if (!channels_last) c = TakeCoordinate(index, p.channels);
   const int image = static_cast<int>(index), count = p.x.Length(phase) - x;
   const Bits* source = from.Row<Bits>(image, p.groups, row) + c * from.channel +
                        (phase + int64_t{x} * p.x.step) * from.x;
@@ -62,8 +63,8 @@ __global__ void __launch_bounds__(kElementThreads)
 template <typename Body>
 __device__ void ForElement(const Problem& p, int height, int width, Body body) {
   uint64_t index = GlobalThread();
-  const int column = Peel(index, width), row = Peel(index, height), v = Peel(index, p.x.patch),
-            u = Peel(index, p.y.patch);
+  const int column = TakeCoordinate(index, width), row = TakeCoordinate(index, height),
+            v = TakeCoordinate(index, p.x.patch), u = TakeCoordinate(index, p.y.patch);
   if (index < p.images) body(static_cast<int>(index), u, v, row, column);
 }
 
@@ -85,8 +86,8 @@ template <typename T>
 __global__ void __launch_bounds__(kElementThreads)
     ExactGradients(const __grid_constant__ Problem p) {
   uint64_t index = GlobalThread();
-  const int column = Peel(index, p.x.size), row = Peel(index, p.y.size),
-            c = Peel(index, p.channels);
+  const int column = TakeCoordinate(index, p.x.size), row = TakeCoordinate(index, p.y.size),
+            c = TakeCoordinate(index, p.channels);
   if (index >= p.images) return;
   const int image = static_cast<int>(index);
   p.gradient.Row<T>(image, p.groups, row)[c * p.gradient.channel + column * p.gradient.x] =

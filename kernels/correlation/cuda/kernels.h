@@ -6,7 +6,7 @@
 #include <bit>
 #include <cstdint>
 
-#include "kernels/correlation/problem.h"
+#include "kernels/correlation/internal/problem.h"
 
 namespace keel::internal::correlation {
 
@@ -133,7 +133,7 @@ struct RegisterProductPlan {
   Divisor first_pitch, second_pitch;
   int second_width;
   Tile tile;
-  int depth;  // Channels in a stage.
+  int depth, steps;  // Channels in a stage, and how many stages they make.
   bool whole_quads;
 };
 using RegisterProductKernel = void (*)(Problem, RegisterProductPlan);
@@ -178,7 +178,7 @@ inline constexpr int kTensorDepth = 16;
 
 // A wide patch row is done `chunk` indices at a time. For pixel x, a chunk's first index looks at
 // column x + lead of a window that starts on a 16-byte boundary.
-struct Band {
+struct PatchChunks {
   int chunk;
   int chunks;
   int lead;
@@ -197,12 +197,12 @@ constexpr int DiagonalsOf(int tiles) { return 8 * tiles + kWarpPixels - 1; }
 struct TensorProductPlan {
   Places places;
   Planes first, second;
-  Band band;
+  PatchChunks patch;
   Divisor warps_x, warps_first, warps_second;
   Divisor blocks_x, blocks_first, blocks_second, blocks_chunk;
   Divisor first_width, second_width;
-  Tile tile;  // All the block's rows, side by side.
-  int depth;  // Channels in a stage.
+  Tile tile;         // All the block's rows, side by side.
+  int depth, steps;  // Channels in a stage, and how many stages they make.
   bool whole_quads;
 };
 using TensorProductKernel = void (*)(Problem, TensorProductPlan);
@@ -218,7 +218,7 @@ struct TensorGradientPlan {
   Places places;
   Walk walk;
   Planes source;
-  Band band;
+  PatchChunks patch;
   Divisor warps_x, warps_channel;
   Divisor blocks_x, blocks_y, blocks_channel;
   int window;  // Source columns that one warp reads.

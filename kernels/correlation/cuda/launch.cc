@@ -5,7 +5,7 @@
 #include <cstdint>
 
 #include "guards/status_macros.h"
-#include "kernels/correlation/backends.h"
+#include "kernels/correlation/internal/backends.h"
 
 namespace keel::internal::correlation {
 namespace {
@@ -43,29 +43,6 @@ absl::Status DeepProduct(Operation& op, const Problem& p) {
   return op.Launch(GetAddPartsKernel(), PerElement(s[0]), p, sums.as<float>(), parts, s[0]);
 }
 
-absl::Status Product(Operation& op, const Problem& p) {
-  if (p.dtype == DType::kF32 && p.channels > kMostChannelsInOneSum) return DeepProduct(op, p);
-  if (p.dtype == DType::kF32) return LaunchRegisterProduct(op, p);
-  KEEL_ASSIGN_OR_RETURN(const bool tensor, HasTensorKernels(op, p));
-  if (tensor) return LaunchTensorProduct(op, p);
-  return op.Launch(GetExactProductKernel(p.dtype), PerVolumeElement(p, p.y.size, p.x.size), p);
-}
-
-absl::Status Gradient(Operation& op, const Problem& p) {
-  if (p.dtype == DType::kF32) return LaunchRegisterGradient(op, p);
-  KEEL_ASSIGN_OR_RETURN(const bool tensor, HasTensorKernels(op, p));
-  if (tensor) return LaunchTensorGradient(op, p);
-  return op.Launch(GetExactGradientKernel(p.dtype),
-                   PerElement(int64_t{p.images} * p.channels * p.y.size * p.x.size), p);
-}
-
-absl::Status Windows(Operation& op, const Problem& p, WindowPass pass, const Volume& outer) {
-  const bool sum = pass == WindowPass::kSum;
-  return op.Launch(GetWindowKernel(p.dtype),
-                   PerVolumeElement(p, sum ? p.y.outputs : p.y.size, sum ? p.x.outputs : p.x.size),
-                   p, pass, outer);
-}
-
 }  // namespace
 
 absl::Status Pack(Operation& op, const Problem& p,
@@ -92,6 +69,28 @@ absl::Status Pack(Operation& op, const Problem& p,
   return op.Launch(GetPackKernel(p.dtype), PerElement(count * plan.sectors), p, plan);
 }
 
-const Backend kCudaBackend = {Product, Gradient, Windows};
+absl::Status Product(OnCuda, Operation& op, const Problem& p) {
+  if (p.dtype == DType::kF32 && p.channels > kMostChannelsInOneSum) return DeepProduct(op, p);
+  if (p.dtype == DType::kF32) return LaunchRegisterProduct(op, p);
+  KEEL_ASSIGN_OR_RETURN(const bool tensor, HasTensorKernels(op, p));
+  if (tensor) return LaunchTensorProduct(op, p);
+  return op.Launch(GetExactProductKernel(p.dtype), PerVolumeElement(p, p.y.size, p.x.size), p);
+}
+
+absl::Status Gradient(OnCuda, Operation& op, const Problem& p) {
+  if (p.dtype == DType::kF32) return LaunchRegisterGradient(op, p);
+  KEEL_ASSIGN_OR_RETURN(const bool tensor, HasTensorKernels(op, p));
+  if (tensor) return LaunchTensorGradient(op, p);
+  return op.Launch(GetExactGradientKernel(p.dtype),
+                   PerElement(int64_t{p.images} * p.channels * p.y.size * p.x.size), p);
+}
+
+absl::Status Windows(OnCuda, Operation& op, const Problem& p, WindowPass pass,
+                     const Volume& outer) {
+  const bool sum = pass == WindowPass::kSum;
+  return op.Launch(GetWindowKernel(p.dtype),
+                   PerVolumeElement(p, sum ? p.y.outputs : p.y.size, sum ? p.x.outputs : p.x.size),
+                   p, pass, outer);
+}
 
 }  // namespace keel::internal::correlation

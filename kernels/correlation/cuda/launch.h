@@ -34,8 +34,10 @@ inline bool WholeQuads(const Problem& p, const Volume& v, int element_bytes) {
   return WholeQuads(p, v.data, element_bytes, v.x, v.batch | v.group | v.u | v.v | v.y);
 }
 
+inline Tuning TuningOf(const Operation& op) { return TuningFor(op.limits(), kTunings); }
+
 inline int SharedBudget(const Operation& op) {
-  return std::min(kSharedBytes(), op.limits().shared_bytes_per_block);
+  return std::min(TuningOf(op).shared_bytes, op.limits().shared_bytes_per_block);
 }
 
 // The smallest block size that covers `extent` in as few blocks as `most` does.

@@ -23,7 +23,7 @@ Runs SplitRow(const Axis& x, int first, int run) {
 }
 
 bool FillsTheGpu(const Operation& op, int64_t warps) {
-  return warps >= int64_t{kWarpsPerMultiprocessor()} * op.limits().multiprocessors;
+  return warps >= int64_t{TuningOf(op).warps_per_multiprocessor} * op.limits().multiprocessors;
 }
 
 }  // namespace
@@ -69,8 +69,10 @@ absl::Status LaunchRegisterProduct(Operation& op, Problem p) {
                                         pitch / 4, small ? kLeastLoaders : 0}),
                               32);
   plan.tile = Tile(pitch, 4, threads);
-  const auto [depth, bytes] = Stages(op, p, grid, pitch, shape.unroll * slices, kRegisterDepth());
+  const auto [depth, bytes] =
+      Stages(op, p, grid, pitch, shape.unroll * slices, TuningOf(op).register_depth);
   plan.depth = depth;
+  plan.steps = CeilDiv(p.channels, depth);
   plan.whole_quads = WholeQuads(p, p.volume, 4);
   KEEL_RETURN_IF_ERROR(Pack(op, p, {{&p.input1, &plan.first}, {&p.input2, &plan.second}}));
   return op.Launch(GetRegisterProductKernel(tuning.tiling), {grid, threads, bytes}, p, plan);

@@ -14,7 +14,7 @@ constexpr int kVector = 8;  // Elements in 16 bytes.
 int Lead(int first) { return first & (kVector - 1); }
 
 // Chunks are whole vectors, so that all have the same lead.
-Band SplitBand(const Problem& p, int first, int widest) {
+PatchChunks SplitPatch(const Problem& p, int first, int widest) {
   const int chunk = p.x.patch <= widest ? p.x.patch : widest / kVector * kVector;
   return {chunk, CeilDiv(p.x.patch, chunk), Lead(first)};
 }
@@ -30,11 +30,11 @@ absl::Status LaunchTensorProduct(Operation& op, const Problem& p) {
                                                                        : kLargePatchTuning;
   const int rows = tuning.shape.rows, tiles_x = CeilDiv(p.x.Length(), kWarpPixels);
   TensorProductPlan plan{.places = Places(p),
-                         .band = SplitBand(p, p.x.first, reach(tuning.shape)),
+                         .patch = SplitPatch(p, p.x.first, reach(tuning.shape)),
                          .warps_x = Even(tiles_x, tuning.warps_x),
                          .warps_first = tuning.warps_first,
                          .warps_second = tuning.warps_second};
-  plan.blocks_chunk = plan.band.chunks;
+  plan.blocks_chunk = plan.patch.chunks;
   const auto blocks = [&] {
     const int second_rows = p.y.patch + plan.warps_first * rows - 1;
     plan.warps_second = Even(second_rows, plan.warps_second);
@@ -42,7 +42,7 @@ absl::Status LaunchTensorProduct(Operation& op, const Problem& p) {
     plan.blocks_first = CeilDiv(p.y.Length(), plan.warps_first * rows);
     plan.blocks_second = CeilDiv(second_rows, plan.warps_second);
     return plan.places.count * plan.blocks_x * plan.blocks_first * plan.blocks_second *
-           plan.band.chunks;
+           plan.patch.chunks;
   };
   for (Divisor* warps : {&plan.warps_first, &plan.warps_x, &plan.warps_second}) {
     while (blocks() < op.limits().multiprocessors && *warps > 1) *warps = (*warps + 1) / 2;
@@ -56,8 +56,9 @@ absl::Status LaunchTensorProduct(Operation& op, const Problem& p) {
   const int pitch =
       plan.warps_first * rows * plan.first_width + plan.warps_second * plan.second_width + 8;
   plan.tile = Tile(pitch, 2, warps * 32);
-  const auto [depth, bytes] = Stages(op, p, grid, pitch, kTensorDepth, kTensorStageDepth());
+  const auto [depth, bytes] = Stages(op, p, grid, pitch, kTensorDepth, TuningOf(op).tensor_depth);
   plan.depth = depth;
+  plan.steps = CeilDiv(p.channels, depth);
   plan.whole_quads = WholeQuads(p, p.volume, p.wide_volume ? 4 : 2);
   KEEL_RETURN_IF_ERROR(Pack(op, p, {{&p.input1, &plan.first}, {&p.input2, &plan.second}}));
   return op.Launch(
@@ -71,11 +72,11 @@ absl::Status LaunchTensorGradient(Operation& op, const Problem& p) {
   const int tiles_x = CeilDiv(p.x.Length(), kWarpPixels),
             tiles_channel = CeilDiv(p.channels, shape.channels);
   TensorGradientPlan plan{.places = Places(p), .walk = Walk(p)};
-  plan.band = SplitBand(p, plan.walk.first_x, kTensorGradientChunk);
+  plan.patch = SplitPatch(p, plan.walk.first_x, kTensorGradientChunk);
   plan.warps_channel = Even(tiles_channel, kTensorGradientWarps / std::min(tiles_x, 2));
-  plan.warps_x =
-      Even(tiles_x, std::min(kTensorGradientWarpsX(), kTensorGradientWarps / plan.warps_channel));
-  plan.window = RoundUp(kWarpPixels - 1 + plan.band.lead + plan.band.chunk, kTensorDepth);
+  plan.warps_x = Even(tiles_x, std::min(TuningOf(op).tensor_gradient_warps_x,
+                                        kTensorGradientWarps / plan.warps_channel));
+  plan.window = RoundUp(kWarpPixels - 1 + plan.patch.lead + plan.patch.chunk, kTensorDepth);
   plan.stages = shape.rows == 1 ? 1 : 2;
   plan.blocks_y = CeilDiv(p.y.Length(), shape.rows);
   // Odd numbers of vectors keep ldmatrix's eight rows in different banks. Half the banks between

@@ -51,9 +51,9 @@ __global__ void __launch_bounds__(32 * GradientShapeOf(kTiling).warps,
   constexpr int kWeightsSize = kShape.height() * kShape.weights_pitch();
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
   uint32_t index = blockIdx.x;
-  const int block_channel = Peel(index, plan.blocks_channel) * kShape.depth();
-  const int block_x = Peel(index, plan.blocks_x) * kWidth,
-            block_row = Peel(index, plan.blocks_y) * kShape.height();
+  const int block_channel = TakeCoordinate(index, plan.blocks_channel) * kShape.depth();
+  const int block_x = TakeCoordinate(index, plan.blocks_x) * kWidth,
+            block_row = TakeCoordinate(index, plan.blocks_y) * kShape.height();
   const Place place(plan.places, index);
   // A thread's rows and channels alternate with its neighbours'.
   const int row = lane % kRowLanes, channel = warp * 2 * kChannels + lane / kRowLanes % 2,
@@ -89,37 +89,29 @@ __global__ void __launch_bounds__(32 * GradientShapeOf(kTiling).warps,
       const bool any = low < high && x < place.width && block_row + r < place.height;
       lines[n] = {Upstream<float>(p, walk, place, rows.begin, block_row + r, x, v0),
                   SharedAddress(DynamicShared<float>() + r * kShape.weights_pitch() + pixel),
-                  Hold(any ? (1U << high) - (1U << low) : 0),
+                  InRegister(any ? (1U << high) - (1U << low) : 0),
                   rows.begin - (block_row + r + walk.first_y)};
     }
-    const int64_t index_bytes = Hold(walk.index * 4);
-    const auto fetch = [&](int stage) {
+    const int64_t index_bytes = InRegister(walk.index * 4);
+    const auto fetch = [&](int, int stage) {
       loader.Load(DynamicShared<float>() + stage + kWeightsSize, kShape.depth(),
                   Min(kShape.depth(), p.channels - block_channel), plan.source.image.y * p.y.step);
       KEEL_UNROLL
       for (Line& line : lines) {
-        const uint32_t indices = Below(line.u++, p.y.patch) ? line.indices : 0;
+        const uint32_t indices = InBounds(line.u++, p.y.patch) ? line.indices : 0;
         const float* from = line.from;
         KEEL_UNROLL
         for (int i = 0; i <= kRun; ++i, from = AddBytes(from, index_bytes))
           CopyAsync<4>(line.to + 4 * (stage + i * kWidth), from, (indices >> i & 1) != 0 ? 4 : 0);
-        line.from = Hold(line.from + walk.source_row);
+        line.from = InRegister(line.from + walk.source_row);
       }
-      CommitCopies();
     };
 
-    // The first turn only fetches.
-    int stage = kShape.stage_size();
-#pragma unroll 1
-    for (int left = rows.count; left >= 0; --left, stage = kShape.stage_size() - stage) {
-      WaitForCopies<0>();
-      __syncthreads();
-      if (left > 0) fetch(kShape.stage_size() - stage);
-      if (left == rows.count) continue;
+    Pipeline<2>(rows.count, kShape.stage_size(), fetch, [&](int, int stage) {
       const float* own = DynamicShared<float>() + stage + column;
       AddStage<kTiling>(sums, own + row * kShape.weights_pitch(),
                         own + kWeightsSize + channel * kShape.source_pitch());
-    }
+    });
   }
 
   const int x = block_x + column, y = block_row + row, c0 = block_channel + channel;
@@ -129,8 +121,8 @@ __global__ void __launch_bounds__(32 * GradientShapeOf(kTiling).warps,
       place.Row<float>(gradient, y) + place.X(x) * gradient.x + c0 * gradient.channel;
   const int64_t pixel_stride = gradient.x * p.x.step,
                 row_stride = kRowLanes * gradient.y * p.y.step,
-                channel_bytes = Hold(2 * gradient.channel * 4);
-  const int channels = Hold(p.channels - c0);
+                channel_bytes = InRegister(2 * gradient.channel * 4);
+  const int channels = InRegister(p.channels - c0);
   float all = 0;
   WithQuadWriter(plan.whole_quads, place.width - x, pixel_stride, [&](auto write) {
     KEEL_UNROLL

@@ -22,16 +22,16 @@ struct Part {
   static constexpr bool kSliced = kTiling == Tiling::kSmall;
 
   __device__ Part(const RegisterProductPlan& plan, uint32_t block, uint32_t thread)
-      : second_skip(Peel(block, plan.blocks_second) * plan.seconds * kSquare),
-        block_run(Peel(block, plan.blocks_run) * plan.runs),
-        block_x(Peel(block, plan.blocks_x) * 4 * (kSliced ? int{plan.quads} : kQuads)),
-        block_row(Peel(block, plan.blocks_first) * kHeight),
+      : second_skip(TakeCoordinate(block, plan.blocks_second) * plan.seconds * kSquare),
+        block_run(TakeCoordinate(block, plan.blocks_run) * plan.runs),
+        block_x(TakeCoordinate(block, plan.blocks_x) * 4 * (kSliced ? int{plan.quads} : kQuads)),
+        block_row(TakeCoordinate(block, plan.blocks_first) * kHeight),
         place(plan.places, block) {
     uint32_t quad = thread / (kSquare * kSquare) % kQuads,
              rest = thread / (kSquare * kSquare * kQuads);
-    column = 4 * (kSliced ? Peel(quad, plan.quads) : quad);
+    column = 4 * (kSliced ? TakeCoordinate(quad, plan.quads) : quad);
     slice = kSliced ? quad : 0;
-    run = Peel(rest, plan.runs);
+    run = TakeCoordinate(rest, plan.runs);
     row1 = thread % kSquare;
     row2 = rest * kSquare + thread / kSquare % kSquare;
   }
@@ -60,14 +60,14 @@ __device__ __forceinline__ void Multiply(const Problem& p, const RegisterProduct
             second_start = kShape.height() * first_pitch;
   TileLoader<float> loader(plan.tile);
   if (uint32_t row = loader.column(); loader.column() < second_start) {
-    const int offset = Peel(row, plan.first_pitch);
+    const int offset = TakeCoordinate(row, plan.first_pitch);
     loader.Aim(place, plan.first, part.block_row + row,
                offset < 4 * plan.quads ? part.block_x + offset : kOutside);
   } else {
     row -= second_start;
-    const int offset = Peel(row, plan.second_pitch),
+    const int offset = TakeCoordinate(row, plan.second_pitch),
               shift = (p.x.first - plan.lead) * kShape.spacing + part.block_run * kSpan;
-    const bool used = Below<int>(row, second_rows) && offset < plan.second_width;
+    const bool used = InBounds<int>(row, second_rows) && offset < plan.second_width;
     loader.Aim(place, plan.second, second_row + row,
                used ? part.block_x + shift + offset : kOutside);
   }
@@ -75,9 +75,9 @@ __device__ __forceinline__ void Multiply(const Problem& p, const RegisterProduct
   const int own = part.slice * plan.tile.pitch + part.column, stride = slices * plan.tile.pitch;
   const int first = own + part.row1 * first_pitch,
             second = own + second_start + part.row2 * plan.second_pitch + part.run * kSpan;
-  const bool any = Below(second_row + second_rows - 1, place.height + second_rows - 1),
-             active = part.Wanted(p, plan) && Below(second_row + part.row2, place.height);
-  StreamChannels(loader, any ? p.channels : 0, plan.depth, [&](const float* stage) {
+  const bool any = InBounds(second_row + second_rows - 1, place.height + second_rows - 1),
+             active = part.Wanted(p, plan) && InBounds(second_row + part.row2, place.height);
+  StreamChannels(loader, p.channels, plan.depth, any ? plan.steps : 0, [&](const float* stage) {
     const float *a = stage + first, *b = stage + second;
 #pragma unroll 1
     for (int left = active ? plan.depth : 0; left > 0; left -= kShape.unroll * slices) {
@@ -112,7 +112,8 @@ __global__ void __launch_bounds__(ProductShapeOf(kTiling).most_threads,
   Part<kTiling> part(plan, blockIdx.x, threadIdx.x);
   Multiply(p, plan, part, sums);
   // The largest tile has no registers to keep its part in meanwhile.
-  if constexpr (kTiling == Tiling::kDilated) part = {plan, Hold(blockIdx.x), Hold(threadIdx.x)};
+  if constexpr (kTiling == Tiling::kDilated)
+    part = {plan, InRegister(blockIdx.x), InRegister(threadIdx.x)};
 
   const auto for_sums = [&](auto visit) {
     KEEL_UNROLL
@@ -132,7 +133,7 @@ __global__ void __launch_bounds__(ProductShapeOf(kTiling).most_threads,
   // Terms out of bounds were multiplied by zero, which does not stop a NaN.
   if (const int start = x + (p.x.first + v0) * kSpacing;
       start < 0 || start + 4 + kRun * kSpacing > place.width) {
-    for_sums([&](float& sum, int at) { sum = Below(start + at, place.width) ? sum : 0; });
+    for_sums([&](float& sum, int at) { sum = InBounds(start + at, place.width) ? sum : 0; });
   }
   for_sums([&](float& sum, int) { sum *= p.scale_f32; });
 
@@ -142,11 +143,11 @@ __global__ void __launch_bounds__(ProductShapeOf(kTiling).most_threads,
   const Volume& volume = p.volume;
   float* const origin =
       place.Row<float>(volume, row) + u * volume.u + v0 * volume.v + place.X(x) * volume.x;
-  const int64_t index_stride = Hold(volume.v * 4);
+  const int64_t index_stride = InRegister(volume.v * 4);
   WithQuadWriter(plan.whole_quads, place.width - x, volume.x * p.x.step, [&](auto write) {
     KEEL_UNROLL
     for (int r = 0; r < kRows; ++r) {
-      if (!Below(u - r * kSquare, p.y.patch) || row + r * kSquare >= place.height) continue;
+      if (!InBounds(u - r * kSquare, p.y.patch) || row + r * kSquare >= place.height) continue;
       float* out = origin + r * kSquare * (volume.y * p.y.step - volume.u);
       KEEL_UNROLL
       for (int i = 0; i <= kRun; ++i, out = AddBytes(out, index_stride)) {

@@ -28,12 +28,13 @@ __global__ void __launch_bounds__(kMaxTiledThreads, 1)
   const int lane = threadIdx.x % 32, width = plan.warps_x * kWarpPixels,
             channels = plan.warps_channel * kChannels;
   uint32_t index = blockIdx.x;
-  const int block_channel = Peel(index, plan.blocks_channel) * channels;
-  const int block_x = Peel(index, plan.blocks_x) * width,
-            block_row = Peel(index, plan.blocks_y) * kRows;
+  const int block_channel = TakeCoordinate(index, plan.blocks_channel) * channels;
+  const int block_x = TakeCoordinate(index, plan.blocks_x) * width,
+            block_row = TakeCoordinate(index, plan.blocks_y) * kRows;
   const Place place(plan.places, index);
   index = threadIdx.x / 32;
-  const int warp_x = Peel(index, plan.warps_x), warp_channel = static_cast<int>(index) * kChannels;
+  const int warp_x = TakeCoordinate(index, plan.warps_x),
+            warp_channel = static_cast<int>(index) * kChannels;
   const int x = block_x + warp_x * kWarpPixels, channel = block_channel + warp_channel;
 
   const Walk& walk = plan.walk;
@@ -51,40 +52,42 @@ __global__ void __launch_bounds__(kMaxTiledThreads, 1)
   // the lower half keeps those writes in different banks.
   const auto band_row = [&](int row) { return row * plan.band_pitch + row / 8 * kSize; };
   index = threadIdx.x / kWarpPixels;
-  const int own_band = Peel(index, plan.warps_x), first_word = static_cast<int>(index),
+  const int own_band = TakeCoordinate(index, plan.warps_x), first_word = static_cast<int>(index),
             word_step = 2 * plan.warps_channel;
   const int pixel = threadIdx.x % kWarpPixels, own = block_x + own_band * kWarpPixels + pixel;
-  const int early = pixel % 2 + plan.band.lead % 2;
-  const int diagonal = own_band * plan.band_size + band_row(pixel) + pixel + plan.band.lead - early;
+  const int early = pixel % 2 + plan.patch.lead % 2;
+  const int diagonal =
+      own_band * plan.band_size + band_row(pixel) + pixel + plan.patch.lead - early;
 
   const int own_rows = warp_x * plan.band_size + band_row(lane % 16) + lane / 16 * kSize;
   const int own_source = bands_size + (warp_channel + lane % 8 + lane / 16 * 8) * pitch +
                          warp_x * kWarpPixels + lane / 8 % 2 * kSize;
   const int row_size = plan.warps_x * plan.band_size;
-  const int64_t index_bytes = Hold(walk.index * 2), word_bytes = Hold(2 * word_step * index_bytes);
+  const int64_t index_bytes = InRegister(walk.index * 2),
+                word_bytes = InRegister(2 * word_step * index_bytes);
 
   TileLoader<T> loader(plan.tile);
   float sums[kRows][kChannels / 8][4] = {};
 #pragma unroll 1
-  for (int v0 = 0; v0 < p.x.patch; v0 += plan.band.chunk) {
+  for (int v0 = 0; v0 < p.x.patch; v0 += plan.patch.chunk) {
     const int shift = walk.first_x + v0, first_index = 2 * first_word - early;
-    loader.Aim(place, plan.source, rows.begin, block_x + shift - plan.band.lead + loader.column(),
+    loader.Aim(place, plan.source, rows.begin, block_x + shift - plan.patch.lead + loader.column(),
                block_channel);
     // Indices [low, low + inside) of the chunk exist and look inside the image.
     const int low = Max(-(own + shift), 0);
-    const int high = Min(Min(plan.band.chunk, p.x.patch - v0), place.width - (own + shift));
-    const int inside = Hold(own < place.width ? Max(high - low, 0) : 0);
-    const int first_at = Hold(first_index - low), end_at = Hold(plan.band.chunk - low);
+    const int high = Min(Min(plan.patch.chunk, p.x.patch - v0), place.width - (own + shift));
+    const int inside = InRegister(own < place.width ? Max(high - low, 0) : 0);
+    const int first_at = InRegister(first_index - low), end_at = InRegister(plan.patch.chunk - low);
     const T* upstream = Upstream<T>(p, walk, place, rows.begin, block_row, own, v0 + first_index);
     int u = rows.begin - block_row - walk.first_y;
-    const auto fetch = [&](T* stage) {
+    const auto fetch = [&](int, int offset) {
+      T* stage = DynamicShared<T>() + offset;
       loader.Load(stage + bands_size, channels, Min(channels, p.channels - block_channel),
                   plan.source.image.y * p.y.step);
-      CommitCopies();
       int counts[kRows];
       KEEL_UNROLL
       for (int r = 0; r < kRows; ++r)
-        counts[r] = Below(u - r, p.y.patch) && block_row + r < place.height ? inside : 0;
+        counts[r] = InBounds(u - r, p.y.patch) && block_row + r < place.height ? inside : 0;
       const T* from = upstream;
       auto* to = reinterpret_cast<uint32_t*>(stage + diagonal) + first_word;
       // All of a turn's loads come before its stores, so that they are in flight together.
@@ -97,8 +100,8 @@ __global__ void __launch_bounds__(kMaxTiledThreads, 1)
           for (int r = 0; r < kRows; ++r) {
             const T* pair = from + r * walk.row;
             const int i = at + 2 * word_step * k;
-            words[k][r] = LoadIf(Below(i, counts[r]), pair) |
-                          LoadIf(Below(i + 1, counts[r]), AddBytes(pair, index_bytes)) << 16;
+            words[k][r] = LoadIf(InBounds(i, counts[r]), pair) |
+                          LoadIf(InBounds(i + 1, counts[r]), AddBytes(pair, index_bytes)) << 16;
           }
         }
         KEEL_UNROLL
@@ -109,23 +112,16 @@ __global__ void __launch_bounds__(kMaxTiledThreads, 1)
           }
         }
       }
-      upstream = Hold(upstream + walk.source_row);
+      upstream = InRegister(upstream + walk.source_row);
       ++u;
     };
 
     // Only the columns of the window that lie in the image.
-    const int start = x + shift - plan.band.lead;
-    const int begin = Hold(Max(-start, 0) / kTensorDepth * kTensorDepth);
-    const int end =
-        Hold(x < place.width && channel < p.channels ? Min(plan.window, place.width - start) : 0);
-    // The first turn only fetches.
-    int stage = plan.stage_size;
-#pragma unroll 1
-    for (int left = rows.count; left >= 0; --left, stage = plan.stage_size - stage) {
-      WaitForCopies<0>();
-      __syncthreads();
-      if (left > 0) fetch(DynamicShared<T>() + plan.stage_size - stage);
-      if (left == rows.count) continue;
+    const int start = x + shift - plan.patch.lead;
+    const int begin = InRegister(Max(-start, 0) / kTensorDepth * kTensorDepth);
+    const int end = InRegister(
+        x < place.width && channel < p.channels ? Min(plan.window, place.width - start) : 0);
+    Pipeline<2>(rows.count, plan.stage_size, fetch, [&](int, int stage) {
       const T *band = DynamicShared<T>() + stage + own_rows,
               *source = DynamicShared<T>() + stage + own_source;
 #pragma unroll 1
@@ -143,7 +139,7 @@ __global__ void __launch_bounds__(kMaxTiledThreads, 1)
           for (int r = 0; r < kRows; ++r) Accumulate(sums[r][j], a[r], b);
         }
       }
-    }
+    });
   }
 
   // Element n of a lane is sum n % 4 of channel tile n / 4 % (kChannels / 8).

@@ -54,7 +54,7 @@ __device__ __forceinline__ void WriteStrip(const Problem& p, const Place& place,
       } results;
       KEEL_UNROLL
       for (int k = 0; k < kWidth; ++k) {
-        const float value = Below(column + base + j + k, width) ? sums.at[k] * p.scale_f32 : 0;
+        const float value = InBounds(column + base + j + k, width) ? sums.at[k] * p.scale_f32 : 0;
         results.at[k] = RoundTo<Out>(value);
       }
       *reinterpret_cast<Results*>(to) = results;
@@ -69,23 +69,23 @@ __global__ void __launch_bounds__(kMaxTiledThreads, 1)
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, pitch = plan.tile.pitch;
   uint32_t index = blockIdx.x;
   const int first_rows = plan.warps_first * kRows, first_width = plan.first_width;
-  const int second_skip = Peel(index, plan.blocks_second) * plan.warps_second;
-  const int v0 = Peel(index, plan.blocks_chunk) * plan.band.chunk,
-            count = Min(plan.band.chunk, p.x.patch - v0);
-  const int block_x = Peel(index, plan.blocks_x) * first_width;
-  const int block_row = Peel(index, plan.blocks_first) * first_rows;
+  const int second_skip = TakeCoordinate(index, plan.blocks_second) * plan.warps_second;
+  const int v0 = TakeCoordinate(index, plan.blocks_chunk) * plan.patch.chunk,
+            count = Min(plan.patch.chunk, p.x.patch - v0);
+  const int block_x = TakeCoordinate(index, plan.blocks_x) * first_width;
+  const int block_row = TakeCoordinate(index, plan.blocks_first) * first_rows;
   const Place place(plan.places, index);
   const int second_row = block_row + p.y.first + second_skip,
-            shift = p.x.first + v0 - plan.band.lead;
+            shift = p.x.first + v0 - plan.patch.lead;
 
   index = warp;
-  const int warp_x = Peel(index, plan.warps_x) * kWarpPixels,
-            warp_second = Peel(index, plan.warps_second);
+  const int warp_x = TakeCoordinate(index, plan.warps_x) * kWarpPixels,
+            warp_second = TakeCoordinate(index, plan.warps_second);
   const int warp_first = static_cast<int>(index) * kRows, x = block_x + warp_x;
-  const bool in_image = Below(second_row + warp_second, place.height);
+  const bool in_image = InBounds(second_row + warp_second, place.height);
   const auto patch_row = [&](int r) { return second_skip + warp_second - warp_first - r; };
   const auto wanted = [&](int r) {
-    return Below(patch_row(r), p.y.patch) && block_row + warp_first + r < place.height &&
+    return InBounds(patch_row(r), p.y.patch) && block_row + warp_first + r < place.height &&
            x < place.width;
   };
   uint32_t row_mask = 0, tile_mask = 0;
@@ -93,28 +93,28 @@ __global__ void __launch_bounds__(kMaxTiledThreads, 1)
   for (int r = 0; r < kRows; ++r) row_mask |= (in_image && wanted(r)) << r;
   KEEL_UNROLL
   for (int j = 0; j < kTiles; ++j) {
-    tile_mask |= (8 * j < kWarpPixels - 1 + plan.band.lead + count &&
-                  Below(x + shift + 8 * j + 7, place.width + 7))
+    tile_mask |= (8 * j < kWarpPixels - 1 + plan.patch.lead + count &&
+                  InBounds(x + shift + 8 * j + 7, place.width + 7))
                  << j;
   }
 
   float sums[kRows][kTiles][4] = {};
-  if (Below(second_row + plan.warps_second - 1, place.height + plan.warps_second - 1)) {
+  if (InBounds(second_row + plan.warps_second - 1, place.height + plan.warps_second - 1)) {
     const int second_start = first_rows * first_width;
     TileLoader<T> loader(plan.tile);
     if (uint32_t row = loader.column(); loader.column() < second_start) {
-      const int offset = Peel(row, plan.first_width);
+      const int offset = TakeCoordinate(row, plan.first_width);
       loader.Aim(place, plan.first, block_row + row, block_x + offset);
     } else {
       row -= second_start;
-      const int offset = Peel(row, plan.second_width);
+      const int offset = TakeCoordinate(row, plan.second_width);
       loader.Aim(place, plan.second, second_row + row,
-                 Below<int>(row, plan.warps_second) ? block_x + shift + offset : kOutside);
+                 InBounds<int>(row, plan.warps_second) ? block_x + shift + offset : kOutside);
     }
     const int own = (lane % 8 + lane / 16 * 8) * pitch + lane / 8 % 2 * 8 + warp_x;
     const int first = own + warp_first * first_width,
               second = own + second_start + warp_second * plan.second_width;
-    StreamChannels(loader, p.channels, plan.depth, [&](const T* stage) {
+    StreamChannels(loader, p.channels, plan.depth, plan.steps, [&](const T* stage) {
       if (row_mask == 0) return;
 #pragma unroll 1
       for (int k = 0; k < plan.depth; k += kTensorDepth, stage += kTensorDepth * pitch) {
@@ -142,7 +142,7 @@ __global__ void __launch_bounds__(kMaxTiledThreads, 1)
   float* diagonals =
       DynamicShared<float>() + (warp * DiagonalsOf(kTiles) + kWarpPixels - 1) * kBandPitch;
   float* mine = diagonals + (lane % 4 * 2 - lane / 4) * kBandPitch + lane / 4;
-  const float* band = diagonals + plan.band.lead * kBandPitch;
+  const float* band = diagonals + plan.patch.lead * kBandPitch;
   KEEL_UNROLL
   for (int r = 0; r < kRows; ++r) {
     if (!wanted(r)) continue;

@@ -5,6 +5,7 @@
 #define KEEL_KERNELS_CORRELATION_CUDA_TILES_CUH_
 
 #include "kernels/common/cuda/reduce.cuh"
+#include "kernels/common/cuda/tile.cuh"
 #include "kernels/common/cuda/vector.cuh"
 #include "kernels/correlation/cuda/kernels.h"
 
@@ -16,7 +17,7 @@ __device__ __forceinline__ uint32_t Quotient(uint32_t number, const Divisor& div
 }
 
 // Takes the fastest coordinate off a flat index.
-__device__ __forceinline__ int Peel(uint32_t& index, const Divisor& extent) {
+__device__ __forceinline__ int TakeCoordinate(uint32_t& index, const Divisor& extent) {
   const uint32_t rest = Quotient(index, extent), coordinate = index - rest * extent;
   index = rest;
   return static_cast<int>(coordinate);
@@ -33,10 +34,10 @@ struct Place {
   // From what is left of the block's index.
   __device__ Place(const Places& places, uint32_t index)
       : step_x(places.x.step), step_y(places.y.step) {
-    phase_x = Peel(index, places.x.phases);
-    phase_y = Peel(index, places.y.phases);
+    phase_x = TakeCoordinate(index, places.x.phases);
+    phase_y = TakeCoordinate(index, places.y.phases);
     image = static_cast<int>(index);
-    group = Peel(index, places.groups);
+    group = TakeCoordinate(index, places.groups);
     batch = static_cast<int>(index);
     width = places.x.shortest + (phase_x < places.x.longer);
     height = places.y.shortest + (phase_y < places.y.longer);
@@ -75,7 +76,7 @@ class TileLoader {
 
   __device__ void Aim(const Place& place, const Planes& planes, int row, int x, int channel = 0) {
     const Image& image = planes.image;
-    inside_ = Below(row, place.height) && Below(x, place.width);
+    inside_ = InBounds(row, place.height) && InBounds(x, place.width);
     from_ = reinterpret_cast<const char*>(place.Row<T>(image, row) + place.phase_x * image.x + x +
                                           (channel + first_) * image.channel);
     channel_stride_ = image.channel;
@@ -84,15 +85,15 @@ class TileLoader {
   // Loads `count` channels, of which the first `present` exist, and moves on by `advance` elements.
   __device__ void Load(T* tile, int count, int present, int64_t advance) {
     const char* from = from_;
-    from_ = Hold(from_ + advance * sizeof(T));
+    from_ = InRegister(from_ + advance * sizeof(T));
     const int step = tile_.bytes_at_once, channel_bytes = pitch() * sizeof(T);
     if (static_cast<int>(threadIdx.x) * 16 >= step) return;
-    const int64_t stride = Hold(channel_stride_ * (tile_.channels_at_once * int{sizeof(T)}));
-    const uint32_t start = SharedAddress(tile), end = Hold(start + present * channel_bytes);
+    const int64_t stride = InRegister(channel_stride_ * (tile_.channels_at_once * int{sizeof(T)}));
+    const uint32_t start = SharedAddress(tile), end = InRegister(start + present * channel_bytes);
     uint32_t to = start + threadIdx.x * 16;
     const int bytes = inside_ ? 16 : 0;
 #pragma unroll 1
-    for (const int last = Hold(end - 3 * step); static_cast<int>(to) < last;) {
+    for (const int last = InRegister(end - 3 * step); static_cast<int>(to) < last;) {
       KEEL_UNROLL
       for (int i = 0; i < 4; ++i, to += step, from += stride) CopyAsync<16>(to, from, bytes);
     }
@@ -113,27 +114,14 @@ class TileLoader {
 // Calls use(stage) for each `depth` channels, while the next stages are on their way.
 template <typename T, typename Use>
 __device__ __forceinline__ void StreamChannels(TileLoader<T>& loader, int channels, int depth,
-                                               Use use) {
-  static_assert(kProductStages == 3);
-  const int size = depth * loader.pitch();
-  const auto fetch = [&](int stage, int left) {
-    if (left > 0)
-      loader.Load(DynamicShared<T>() + stage, depth, Min(left, depth),
-                  depth * loader.channel_stride());
-    CommitCopies();
-  };
-  fetch(0, channels);
-  fetch(size, channels - depth);
-  int read = 0, write = 2 * size;
-#pragma unroll 1
-  for (int left = channels; left > 0; left -= depth) {
-    WaitForCopies<1>();
-    __syncthreads();
-    fetch(write, left - 2 * depth);
-    use(DynamicShared<T>() + read);
-    write = read;
-    read = read == 2 * size ? 0 : read + size;
-  }
+                                               int steps, Use use) {
+  Pipeline<kProductStages>(
+      steps, depth * loader.pitch(),
+      [&](int step, int stage) {
+        loader.Load(DynamicShared<T>() + stage, depth, Min(channels - step * depth, depth),
+                    depth * loader.channel_stride());
+      },
+      [&](int, int stage) { use(DynamicShared<T>() + stage); });
 }
 
 // The source rows [begin, begin + count) that some of `rows` rows of a gradient reach.

@@ -4,16 +4,28 @@
 #ifndef KEEL_KERNELS_CORRELATION_CUDA_TUNING_H_
 #define KEEL_KERNELS_CORRELATION_CUDA_TUNING_H_
 
-#include "kernels/common/tunable.h"
+#include "kernels/common/tuning.h"
 #include "kernels/correlation/cuda/kernels.h"
 
 namespace keel::internal::correlation {
 
-// Two blocks fit on a multiprocessor of an H100. GPUs with less use what they have.
-inline constexpr Tunable kSharedBytes{96 << 10};
-// Channels in a stage of a product, unless the grid is so small that only latency counts.
-inline constexpr Tunable kRegisterDepth{8};
-inline constexpr Tunable kTensorStageDepth{32};
+struct Tuning {
+  int architecture;
+  int shared_bytes;  // For a block.
+  // Channels in a stage of a product, unless the grid is so small that only latency counts.
+  int register_depth = 8, tensor_depth = 32;
+  // A multiprocessor has four schedulers. With fewer warps than this, tiles are made smaller.
+  int warps_per_multiprocessor = 3;
+  int tensor_gradient_warps_x = 4;
+  // A lookup's samples along a side of a piece. A block keeps a piece's products for 64 pixels.
+  int lookup_piece = 9;
+};
+
+// Two blocks fit on a multiprocessor of an H100 or an A100. GPUs with less use what they have.
+inline constexpr Tuning kTunings[] = {
+    {.architecture = 86, .shared_bytes = 96 << 10},
+    {.architecture = 80, .shared_bytes = 80 << 10},
+    {.architecture = 75, .shared_bytes = 64 << 10, .lookup_piece = 5}};
 
 // The most that a block takes of each. RegisterProductPlan explains them.
 struct RegisterProductTuning {
@@ -29,8 +41,6 @@ inline constexpr RegisterProductTuning kDilatedTuning = {Tiling::kDilated, 2, 2}
 // Stereo: rows share nothing, so a block is wide, to spread the cost of its halo.
 inline constexpr RegisterProductTuning kOneRowTuning = {Tiling::kOneRow, 4, 1};
 
-// A multiprocessor has four schedulers. With fewer warps than this, tiles are made smaller.
-inline constexpr Tunable kWarpsPerMultiprocessor{3};
 // A thread that shares out the channels keeps at least this many, which pays for adding the parts.
 inline constexpr int kLeastChannelsInSlice = 12;
 // The blocks of a small tiling have at least this many threads, if only to load.
@@ -46,12 +56,11 @@ struct TensorProductTuning {
 };
 // PWC-Net: two rows with a patch of 9 reach ten rows, in two blocks of five.
 inline constexpr TensorProductTuning kSmallPatchTuning = {kSmallPatch, 2, 1, 5};
-// FlowNetC: four rows by four rows reads each input least often for 16 warps.
-inline constexpr TensorProductTuning kLargePatchTuning = {kLargePatch, 2, 2, 4};
+// FlowNetC: two rows by four rows in eight warps, so that two blocks share a multiprocessor.
+inline constexpr TensorProductTuning kLargePatchTuning = {kLargePatch, 2, 1, 4};
 inline constexpr TensorProductTuning kOneRowPatchTuning = {kOneRowPatch, 8, 1, 1};
 
 inline constexpr int kTensorGradientWarps = 8;
-inline constexpr Tunable kTensorGradientWarpsX{4};
 // A patch row wider than this is taken in chunks.
 inline constexpr int kTensorGradientChunk = 48;
 

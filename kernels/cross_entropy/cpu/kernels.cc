@@ -122,7 +122,7 @@ class RowWorker {
           x, size, s.max,
           static_cast<const char*>(p_.logits.data) +
               (row_ * p_.logits.outer + first + size) * SizeOf(p_.dtype));
-      if (Below(label.local - first, size)) s.target = x[label.local - first];
+      if (InBounds(label.local - first, size)) s.target = x[label.local - first];
       if (p_.dense) AddDense(x, Masses(first, size), size, s);
     }
     s.sum = static_cast<A>(sum);
@@ -138,7 +138,7 @@ class RowWorker {
         const A* x = kept_ ? result_ : parked_ ? out : Logits(first, size);
         const A* t = p_.dense ? Masses(first, size) : nullptr;
         const int64_t target = label.local - first;
-        const A hard = Below(target, size) ? slope.hard * p_.CapSlope(x[target]) : 0;
+        const A hard = InBounds(target, size) ? slope.hard * p_.CapSlope(x[target]) : 0;
         const bool capped = p_.capped, kept = kept_;
         const Vec<A> top = Splat(max), softmax = Splat(slope.softmax), dense = Splat(slope.dense);
         ForVectors<A>(size, [&](int64_t i, int n) HWY_ATTR {
@@ -147,7 +147,7 @@ class RowWorker {
           if (t != nullptr) value = hn::NegMulAdd(LoadWide(t + i, n), dense, value);
           StoreRounded(capped ? hn::Mul(value, CapSlope<A>(p_, v)) : value, out + i, n);
         });
-        if (Below(target, size)) out[target] -= hard;
+        if (InBounds(target, size)) out[target] -= hard;
       } else {
         std::fill_n(out, size, A{0});
       }

@@ -5,7 +5,7 @@
 
 #include <cstdint>
 
-#include "kernels/cross_entropy/problem.h"
+#include "kernels/cross_entropy/internal/problem.h"
 
 namespace keel::internal::cross_entropy {
 

@@ -6,8 +6,8 @@
 
 #include "absl/functional/function_ref.h"
 #include "guards/status_macros.h"
-#include "kernels/cross_entropy/backends.h"
 #include "kernels/cross_entropy/cpu/kernels.h"
+#include "kernels/cross_entropy/internal/backends.h"
 
 namespace keel::internal::cross_entropy {
 namespace {
@@ -106,12 +106,12 @@ absl::Status WithTotals(Operation& op, Problem& p,
 
 }  // namespace
 
-absl::Status SoftmaxOnCpu(Operation& op, Problem p) {
+absl::Status Softmax(OnCpu, Operation& op, Problem p) {
   const bool tiles = p.inner > 1 || (p.classes <= kTileMaxClasses && p.phase == Phase::kWhole);
   return WithTotals(op, p, [&] { return tiles ? Tiles(op, p) : Rows(op, p); });
 }
 
-absl::Status NllOnCpu(Operation& op, Problem p) {
+absl::Status Nll(OnCpu, Operation& op, Problem p) {
   return WithTotals(op, p, [&] {
     return WithFloat(p.dtype, [&]<typename T>(T) {
       return SumRows(op, p, [&](int64_t row) { return p.NllRow<T>(row); });

@@ -5,7 +5,7 @@
 
 #include <cstdint>
 
-#include "kernels/cross_entropy/problem.h"
+#include "kernels/cross_entropy/internal/problem.h"
 
 namespace keel::internal::cross_entropy {
 
@@ -28,8 +28,10 @@ inline constexpr float kMostQuickCap = 64;
 constexpr int MaxRowThreads(RowForm form) { return form >= RowForm::kCapped ? 512 : 1024; }
 
 struct RowPlan {
-  int group_bits;      // 2^group_bits threads share a row. More than a warp means the whole block.
-  int cached_batches;  // How many of each thread's batches wait in shared memory for the gradient.
+  int group_bits;       // 2^group_bits threads share a row. More than a warp means the whole block.
+  int cached_batches;   // How many of each thread's batches wait in shared memory for the gradient.
+  bool weighs = false;  // Whether each block sums the mean's denominator.
+  uint32_t* finished_blocks = nullptr;  // If set, the last block publishes the totals.
 };
 using RowKernel = void (*)(Problem, RowPlan);
 RowKernel GetRowKernel(DType dtype, RowForm form, bool gradient);  // f64 is only kGeneral.

@@ -35,7 +35,13 @@ class RowWorker {
 
  public:
   __device__ RowWorker(const Problem& p, const RowPlan& plan, int64_t row, int64_t begin, int size)
-      : p_(p), plan_(plan), row_(row), begin_(begin), x_(p.logits.At<const T>(row, 0) + begin) {
+      : p_(p),
+        plan_(plan),
+        row_(row),
+        begin_(begin),
+        x_(p.logits.At<const T>(row, 0) + begin),
+        group_(InRegister(1 << plan.group_bits)),
+        lane_(InRegister(threadIdx.x & (group_ - 1))) {
     head_ = Min((kSize - Misalignment(x_)) & (kSize - 1), size);
     vectors_ = static_cast<unsigned>(size - head_) / kSize;
     edges_ = size - vectors_ * kSize;
@@ -50,8 +56,9 @@ class RowWorker {
         A lowest[kSize];
         KEEL_UNROLL
         for (A& value : lowest) value = -kInfinity<A>;
+        const Vector<T> nothing = Vector<T>::From(lowest);
         KEEL_UNROLL
-        for (Vector<T>& vector : batch_) vector = Vector<T>::From(lowest);
+        for (Vector<T>& vector : batch_) vector = nothing;
       }
       ForBatch(b, whole, [&](int k, int c) { batch_[k] = Vector<T>::Load(x_ + c); });
       Raise(s, Vector<T>::Largest(batch_));
@@ -119,8 +126,8 @@ class RowWorker {
   }
 
  private:
-  __device__ int group() const { return 1 << plan_.group_bits; }
-  __device__ int lane() const { return threadIdx.x & (group() - 1); }
+  __device__ int group() const { return group_; }
+  __device__ int lane() const { return lane_; }
   __device__ T* Gradient() const { return p_.grad.At<T>(row_, 0) + begin_; }
   __device__ A Capped(A x) const { return cross_entropy::Capped<T, kForm>(p_, x); }
 
@@ -148,12 +155,9 @@ class RowWorker {
 
   __device__ A Derivative(A x, int c, A q, A max, const Slope<A>& slope, A hard) const {
     const A even = kUniform ? slope.dense * p_.f32.uniform : 0;
-    A value = FastExp(x - max) * slope.softmax - (kUniform ? hard + even : hard);
+    A value = Exp(x - max) * slope.softmax - (kUniform ? hard + even : hard);
     if (kGeneral && p_.dense) value -= slope.dense * p_.DenseMass(begin_ + c, q);
-    if constexpr (kForm == RowForm::kCapped) {
-      const A ratio = x * p_.f32.inverse_softcap;
-      return value * (1 - ratio * ratio);
-    }
+    if constexpr (kForm == RowForm::kCapped) return value * p_.TanhSlope(x);
     return kGeneral ? value * p_.CapSlope(x) : value;
   }
 
@@ -175,13 +179,13 @@ class RowWorker {
 
   __device__ void Raise(Summary<A>& s, A x) const {
     const A larger = fmax(s.max, Capped(x));
-    s.Raise(larger, FastExp(s.max - larger));
+    s.Raise(larger, Exp(s.max - larger));
   }
 
   // A uniform mass is added for a vector at a time, with minus its spread in `below`.
   __device__ void Add(Summary<A>& s, A x, int c, A q, A& below) const {
     x = Capped(x);
-    s.sum += FastExp(x - s.max);
+    s.sum += Exp(x - s.max);
     if (kGeneral && p_.dense) {
       const A mass = p_.DenseMass(begin_ + c, q);
       s.mass += mass;
@@ -201,10 +205,45 @@ class RowWorker {
   const RowPlan& plan_;
   const int64_t row_, begin_;
   const T* const x_;
+  const int group_, lane_;
   int head_, vectors_, edges_, whole_batches_;
   bool ragged_;
   Vector<T> batch_[kBatchVectors];
 };
+
+// The mean's denominator, which each block finds for itself and in the same order.
+template <typename A>
+__device__ A SumWeights(const Problem& p) {
+  double weight = 0;
+#pragma unroll 1
+  for (int row = threadIdx.x; row < p.rows; row += blockDim.x) weight += p.Weigh<A>(row).weight;
+  return static_cast<A>(GroupReduce(weight, blockDim.x));
+}
+
+// The block that finishes last sums all partial totals, in an order that does not depend on which
+// block that is.
+template <typename A>
+__device__ void PublishIfLast(const Problem& p, const RowPlan& plan) {
+  __shared__ bool last;
+  __threadfence();
+  __syncthreads();
+  if (threadIdx.x == 0) {
+    last = atomicAdd(plan.finished_blocks, 1) == gridDim.x - 1;
+    __threadfence();
+  }
+  __syncthreads();
+  if (!last) return;
+  Totals totals;
+  const volatile Totals* partials = p.partial_totals;
+#pragma unroll 1
+  for (uint32_t i = threadIdx.x; i < gridDim.x * blockDim.x >> Max(plan.group_bits, 5);
+       i += blockDim.x)
+    totals = totals + Totals{partials[i].loss, partials[i].weight};
+  totals = {GroupReduce(totals.loss, blockDim.x), GroupReduce(totals.weight, blockDim.x)};
+  if (threadIdx.x != 0) return;
+  *static_cast<volatile uint32_t*>(plan.finished_blocks) = 0;
+  p.Publish<A>(totals);
+}
 
 template <typename T, RowForm kForm, bool kGradient>
 __global__ void __launch_bounds__(MaxRowThreads(kForm), 1)
@@ -222,6 +261,7 @@ __global__ void __launch_bounds__(MaxRowThreads(kForm), 1)
   const int64_t begin = split * p.split_classes;
   const int size = exists ? static_cast<int>(Min(p.split_classes, p.classes - begin)) : 0;
   const Label<A> label = exists ? p.ReadLabel<A>(row, concludes) : Label<A>{};
+  const A share = kGradient && plan.weighs ? 1 / SumWeights<A>(p) : 1;
   RowWorker<T, kForm> worker(p, plan, row, begin, size);
 
   Summary<A> s;
@@ -231,13 +271,13 @@ __global__ void __launch_bounds__(MaxRowThreads(kForm), 1)
       s.Merge(p.SummaryOf<A>(part, row));
     s.target = GroupReduce(s.target, group);
   } else if (label.counts || p.log_sum_exp || p.phase == Phase::kSummarize) {
-    const bool holds_target = lane == 0 && Below(label.local - begin, size);
+    const bool holds_target = lane == 0 && InBounds(label.local - begin, size);
     const A target = holds_target ? Widen(p.logits.At<T>(row, 0)[label.local]) : 0;
     s = worker.Summarize(kGradient);
     s.target = holds_target ? Capped<T, kForm>(p, target) : 0;
   }
   const A max = GroupReduce(s.max, group, Larger{});
-  s.Raise(max, FastExp(s.max - max));
+  s.Raise(max, Exp(s.max - max));
   s.sum = GroupReduce(s.sum, group);
   if constexpr (kForm != RowForm::kPlain) {
     s.spread = GroupReduce(s.spread, group);
@@ -257,19 +297,23 @@ __global__ void __launch_bounds__(MaxRowThreads(kForm), 1)
       sum += __shfl_xor_sync(kWholeWarp, sum, step);
       weight += __shfl_xor_sync(kWholeWarp, weight, step);
     }
-    if (lane == 0 && threadIdx.x % 32 == 0)
-      p.partial_totals[GlobalThread() >> Max(plan.group_bits, 5)] = {sum, weight};
+    if (lane == 0 && threadIdx.x % 32 == 0) {
+      volatile Totals& mine = p.partial_totals[GlobalThread() >> Max(plan.group_bits, 5)];
+      mine.loss = sum;
+      mine.weight = weight;
+    }
   }
   if constexpr (kGradient) {
     // In place, the first lane's read of x[y] comes before another lane overwrites it.
     __syncwarp();
-    const Slope<A> slope = label.counts ? p.SlopeOf(row, label, s, log_sum) : Slope<A>{};
+    const Slope<A> slope = label.counts ? p.SlopeOf(row, label, s, log_sum, share) : Slope<A>{};
     label.counts ? worker.WriteGradient(s.max, slope, p.phase == Phase::kWhole)
                  : worker.WriteZeros();
     group > 32 ? __syncthreads() : __syncwarp();
-    if (lane == 0 && Below(label.local - begin, size))
+    if (lane == 0 && InBounds(label.local - begin, size))
       worker.WriteTarget(static_cast<int>(label.local - begin), s, slope);
   }
+  if (plan.finished_blocks != nullptr) PublishIfLast<A>(p, plan);
 }
 
 template <typename T, RowForm kForm>

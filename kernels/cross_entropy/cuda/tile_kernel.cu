@@ -74,7 +74,7 @@ __device__ __forceinline__ Totals DoRow(const Problem& p, int64_t row, const Lab
     Summary<A> part;
     some(begin, Min(begin + kClassesInSum, classes), [&](int c) {
       const A v = value(c);
-      part.sum += FastExp(v - s.max);
+      part.sum += Exp(v - s.max);
       if (kGeneral && p.dense) {
         const A t = mass(c);
         part.mass += t;
@@ -87,7 +87,7 @@ __device__ __forceinline__ Totals DoRow(const Problem& p, int64_t row, const Lab
   if (p.grad && label.counts) {
     const Slope<A> slope = p.SlopeOf(row, label, s, log_sum);
     const auto write = [&](int c, A v, A hard) {
-      A derivative = FastExp(v - s.max) * slope.softmax - hard;
+      A derivative = Exp(v - s.max) * slope.softmax - hard;
       if (kGeneral && p.dense) derivative -= slope.dense * mass(c);
       grad[c] = RoundTo<T>(kGeneral ? derivative * p.CapSlope(v) : derivative);
     };

@@ -5,21 +5,27 @@
 
 #include <cstdint>
 
-#include "kernels/pair_gather/steps/band.h"
 #include "kernels/pair_gather/steps/indexing.h"
+#include "kernels/pair_gather/steps/row_block.h"
+#include "kernels/pair_gather/steps/similarities.h"
 
 namespace keel::internal::pair_gather {
 
-// Rows of a register tile, and the most of one call of PullRange().
-inline constexpr int kTileRows = 6, kPullRows = 48;
+// Rows of a register tile, and the most of one call of AddGradientRange().
+inline constexpr int kTileRows = 6, kGradientRows = 48;
 
-// The gaps of the band's rows to panels [begin, end) of kWidthAlignment columns.
+// The distances of the row block's rows to panels [begin, end) of kWidthAlignment columns.
 template <typename A>
-void GapsOfPanels(const Band<A>& band, int begin, int end);
+void DistancesOfPanels(const RowBlock<A>& block, int begin, int end);
 
-// Adds to the gradient of the band's rows [begin, end), or of its columns' rows.
+// Adds to the gradient of the row block's rows [begin, end), or of its columns' rows.
 template <typename A>
-void PullRange(const Band<A>& band, bool by_column, int begin, int end);
+void AddGradientRange(const RowBlock<A>& block, bool by_column, int begin, int end);
+
+// SimilarityBlock for its anchors [begin, end). `scratch` holds that many arrays of its pitch.
+inline constexpr int kSimilarityArrays = 4;
+template <typename A>
+void SimilarityRows(const SimilarityBlock<A>& block, int begin, int end, A* scratch);
 
 // Adds the entries whose key is in [begin, end) to their rows of `target`, in the order given.
 template <typename Terms, typename Sum>

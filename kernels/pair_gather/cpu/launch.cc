@@ -5,12 +5,22 @@
 
 #include "guards/status_macros.h"
 #include "kernels/common/layout.h"
-#include "kernels/pair_gather/backends.h"
 #include "kernels/pair_gather/cpu/kernels.h"
+#include "kernels/pair_gather/internal/backends.h"
 
 namespace keel::internal::pair_gather {
 
 namespace {
+
+// A row block's distances and its weights should stay in the last-level cache. Similarities become
+// weights in place.
+constexpr int64_t kDistanceBytes = 4 << 20, kSimilarityBytes = 8 << 20;
+
+// A gradient is added up in f64 if an index may repeat more often than this. A running f32 sum of n
+// equal terms can be off by n / 4 units in its last place.
+constexpr int64_t kMostRepeatsInF32 = 512;
+// The entries are then sorted, unless an f64 copy of the gradient has fewer elements for each.
+constexpr int64_t kElementsPerSortedEntry = 64;
 
 // An upper bound on how often any key below `rows` occurs, from counts of their hashes.
 absl::StatusOr<int64_t> MostRepeats(Operation& op, const uint64_t* keys, int64_t size,
@@ -62,10 +72,12 @@ absl::Status SumRunsInF64(Operation& op, const Sorted& sorted, int64_t size, con
 
 }  // namespace
 
-using OnCpu = Primitives<false>;
+using Cpu = Primitives<OnCpu>;
 
 template <>
-absl::StatusOr<Sorted> OnCpu::Sort(Operation& op, uint64_t* keys, int64_t size, int /*bits*/) {
+absl::StatusOr<Sorted> Cpu::Sort(Operation& op, Keys entries, int /*bits*/) {
+  const uint64_t* keys = entries.keys;
+  const int64_t size = entries.size;
   KEEL_ASSIGN_OR_RETURN(uint32_t* order, op.Scratch<uint32_t>(size));
   KEEL_ASSIGN_OR_RETURN(uint64_t* sorted, op.Scratch<uint64_t>(size));
   std::iota(order, order + size, 0);
@@ -75,8 +87,8 @@ absl::StatusOr<Sorted> OnCpu::Sort(Operation& op, uint64_t* keys, int64_t size, 
 }
 
 template <>
-absl::Status OnCpu::Offsets(Operation& /*op*/, ListKind kind, const Classes& classes,
-                            int64_t* offsets) {
+absl::Status Cpu::Offsets(Operation& /*op*/, ListKind kind, const Classes& classes,
+                          int64_t* offsets) {
   offsets[0] = 0;
   for (int i = 0; i < classes.rows; ++i)
     offsets[i + 1] = CappedSum{}(offsets[i], EntriesOf(kind, classes, i));
@@ -86,9 +98,11 @@ absl::Status OnCpu::Offsets(Operation& /*op*/, ListKind kind, const Classes& cla
 // Each thread owns a range of the target and reads all keys, which is cheaper than sorting them.
 template <>
 template <typename Terms>
-absl::Status OnCpu::Scatter(Operation& op, uint64_t* keys, int64_t size, const Terms& terms,
-                            int64_t rows, const TensorView& target) {
+absl::Status Cpu::Scatter(Operation& op, Keys entries, const Terms& terms, int64_t rows,
+                          const TensorView& target) {
   using A = typename Terms::Value;
+  const uint64_t* keys = entries.keys;
+  const int64_t size = entries.size;
   const auto add_to = [&]<typename Sum>(const TensorView& sums, Sum) {
     KEEL_RETURN_IF_ERROR(FillWithZeros(op, sums));
     const int64_t owners =
@@ -107,7 +121,7 @@ absl::Status OnCpu::Scatter(Operation& op, uint64_t* keys, int64_t size, const T
   }
   const AnyArray out{target.data, 1, target.dtype};
   if (size < std::min<int64_t>(target.size() / kElementsPerSortedEntry, UINT32_MAX)) {
-    KEEL_ASSIGN_OR_RETURN(const Sorted sorted, Sort(op, keys, size, 64));
+    KEEL_ASSIGN_OR_RETURN(const Sorted sorted, Sort(op, entries, 64));
     KEEL_RETURN_IF_ERROR(FillWithZeros(op, target));
     const uint64_t* dropped =
         std::lower_bound(sorted.keys, sorted.keys + size, static_cast<uint64_t>(rows));
@@ -122,16 +136,16 @@ absl::Status OnCpu::Scatter(Operation& op, uint64_t* keys, int64_t size, const T
 
 template <>
 template <typename A>
-absl::StatusOr<A*> OnCpu::PrepareProducts(Operation& op, Band<A>& band) {
-  const int width = band.centred.width, panels = CeilDiv(band.size, kWidthAlignment);
-  KEEL_ASSIGN_OR_RETURN(band.panels, op.Scratch<A>(int64_t{panels} * width * kWidthAlignment));
+absl::StatusOr<A*> Cpu::PrepareProducts(Operation& op, RowBlock<A>& block) {
+  const int width = block.centred.width, panels = CeilDiv(block.size, kWidthAlignment);
+  KEEL_ASSIGN_OR_RETURN(block.panels, op.Scratch<A>(int64_t{panels} * width * kWidthAlignment));
   KEEL_RETURN_IF_ERROR(op.ForRanges(
       panels, kCpuTaskElements / kWidthAlignment / width, [&](int64_t begin, int64_t end, int) {
         for (int64_t j = begin * kWidthAlignment; j < end * kWidthAlignment; ++j) {
           A* column =
-              band.panels + j / kWidthAlignment * width * kWidthAlignment + j % kWidthAlignment;
+              block.panels + j / kWidthAlignment * width * kWidthAlignment + j % kWidthAlignment;
           for (int64_t k = 0; k < width; ++k)
-            column[k * kWidthAlignment] = j < band.size ? band.centred[j][k] : 0;
+            column[k * kWidthAlignment] = j < block.size ? block.centred[j][k] : 0;
         }
       }));
   return nullptr;
@@ -139,33 +153,70 @@ absl::StatusOr<A*> OnCpu::PrepareProducts(Operation& op, Band<A>& band) {
 
 template <>
 template <typename A>
-absl::Status OnCpu::Gaps(Operation& op, const Band<A>& band) {
-  const int first = band.first_column / kWidthAlignment;
+absl::Status Cpu::Distances(Operation& op, const RowBlock<A>& block) {
+  const int first = block.first_column / kWidthAlignment;
   return op.ForRanges(
-      CeilDiv(band.size, kWidthAlignment) - first, 2, [&](int64_t begin, int64_t end, int) {
-        GapsOfPanels(band, first + static_cast<int>(begin), first + static_cast<int>(end));
+      CeilDiv(block.size, kWidthAlignment) - first, 2, [&](int64_t begin, int64_t end, int) {
+        DistancesOfPanels(block, first + static_cast<int>(begin), first + static_cast<int>(end));
       });
 }
 
 template <>
 template <typename A>
-absl::Status OnCpu::PullNearRows(Operation& op, const Band<A>& band, A* /*parts*/) {
-  return Run(op, PullNear<A>{band, false}, band.rows, band.size);
+absl::Status Cpu::AddNearGradients(Operation& op, const RowBlock<A>& block, A* /*parts*/) {
+  return RunStep(op, NearGradients<A>{block, false}, block.rows, block.size);
 }
 
 template <>
 template <typename A>
-absl::Status OnCpu::Pull(Operation& op, const Band<A>& band, bool by_column, A* /*parts*/) {
-  const int rows = by_column ? band.columns() : band.rows;
-  // A band of a large batch has few rows, and every thread should get some.
+absl::Status Cpu::AddGradients(Operation& op, const RowBlock<A>& block, bool by_column,
+                               A* /*parts*/) {
+  const int rows = by_column ? block.columns() : block.rows;
+  // A row block of a large batch has few rows, and every thread should get some.
   const int share = RoundUp(CeilDiv(rows, op.pool().threads()), kTileRows);
-  return op.ForRanges(rows, by_column ? kPullRows : std::min(share, kPullRows),
+  return op.ForRanges(rows, by_column ? kGradientRows : std::min(share, kGradientRows),
                       [&](int64_t begin, int64_t end, int) {
-                        PullRange(band, by_column, static_cast<int>(begin), static_cast<int>(end));
+                        AddGradientRange(block, by_column, static_cast<int>(begin),
+                                         static_cast<int>(end));
                       });
 }
 
-KEEL_INSTANTIATE_PRIMITIVES(OnCpu, float);
-KEEL_INSTANTIATE_PRIMITIVES(OnCpu, double);
+template <>
+int64_t Cpu::BlockBytes(const Operation& /*op*/, bool similarities) {
+  return similarities ? kSimilarityBytes : kDistanceBytes;
+}
+
+template <>
+template <typename A>
+absl::Status Cpu::Triplets(Operation& op, const TripletTerms<A>& step) {
+  const int64_t room = step.block.columns() + 1;
+  Workspace workspace(op.context());
+  KEEL_ASSIGN_OR_RETURN(
+      const TensorView sorted,
+      workspace.Allocate(DType::kU8, {op.pool().threads(), room, sizeof(Positive<A>)}));
+  return op.ForRanges(step.block.rows, kCpuTaskElements / 4 / room,
+                      [&](int64_t begin, int64_t end, int worker) {
+                        TripletTerms<A> mine = step;
+                        mine.sorted = sorted.as<Positive<A>>() + worker * room;
+                        RunStepOnCpu(mine, begin, end);
+                      });
+}
+
+template <>
+template <typename A>
+absl::Status Cpu::Similarities(Operation& op, const SimilarityBlock<A>& step) {
+  Workspace workspace(op.context());
+  KEEL_ASSIGN_OR_RETURN(
+      const TensorView scratch,
+      workspace.Allocate(DTypeOf<A>(), {op.pool().threads(), kSimilarityArrays * step.pitch}));
+  return op.ForRanges(step.anchors.size(), kCpuTaskElements / step.pitch,
+                      [&](int64_t begin, int64_t end, int worker) {
+                        SimilarityRows(step, static_cast<int>(begin), static_cast<int>(end),
+                                       scratch.as<A>() + worker * scratch.strides[0]);
+                      });
+}
+
+KEEL_INSTANTIATE_PRIMITIVES(Cpu, float);
+KEEL_INSTANTIATE_PRIMITIVES(Cpu, double);
 
 }  // namespace keel::internal::pair_gather

@@ -1,7 +1,7 @@
 // TripletTerms::CountOneByOne in N log N for each anchor, not N^2.
 //
-// A term grows with the positive's gap, also as it is rounded. So among sorted positives those that
-// count against a negative are a tail, and a binary search finds exactly the same terms.
+// A term grows with the positive's distance, also as it is rounded. So among sorted positives those
+// that count against a negative are a tail, and a binary search finds exactly the same terms.
 
 #ifndef KEEL_KERNELS_PAIR_GATHER_CPU_SORTED_TRIPLETS_H_
 #define KEEL_KERNELS_PAIR_GATHER_CPU_SORTED_TRIPLETS_H_
@@ -10,42 +10,44 @@
 #include <cmath>
 #include <cstdint>
 
-#include "kernels/pair_gather/steps/band.h"
+#include "kernels/pair_gather/steps/triplets.h"
 
 namespace keel::internal::pair_gather {
 
 template <typename A>
-Totals::Side CountBySorting(const TripletTerms<A>& step, int64_t r) {
-  const Band<A>& band = step.band;
-  const Membership m = band.classes.of[band.first + r];
-  const int positives = m.size - 1;
-  A *gaps = band.Gaps(r), *weights = band.Weights(r);
+Totals::Mean CountBySorting(const TripletTerms<A>& step, int64_t r) {
+  const RowBlock<A>& block = step.block;
+  const Span members = step.Members(r);
+  const A margin = step.settings.values[0];
+  A *distances = block.Distances(r), *weights = block.Weights(r);
   // The last entry takes the negatives that no positive counts against.
-  Positive<A>* sorted = step.sorted + r * step.largest_class;
-  for (int k = 0; k < positives; ++k) {
-    const int row = band.classes.Positive(m, k);
+  Positive<A>* sorted = step.sorted;
+  int positives = 0;
+  for (int k = members.begin; k < members.end; ++k) {
+    const int row = static_cast<int>(block.classes.order[k]);
+    if (row == step.Twin(r)) continue;
     // A NaN has no place in an order, and has spoilt the loss already.
-    sorted[k] = {std::isnan(weights[row]) ? 0 : weights[row], row, 0};
+    sorted[positives++] = {std::isnan(weights[row]) ? 0 : weights[row], row, 0};
   }
   sorted[positives] = {};
   std::sort(sorted, sorted + positives,
-            [](const Positive<A>& a, const Positive<A>& b) { return a.gap < b.gap; });
+            [](const Positive<A>& a, const Positive<A>& b) { return a.distance < b.distance; });
 
   // Many searches go in step, so that none waits for its own loads.
   constexpr int kSearches = 64;
-  Totals::Side total = {};
-  for (int j = 0; j < band.size;) {
+  Totals::Mean total = {};
+  for (int j = block.first_column; j < block.size;) {
     int rows[kSearches], first[kSearches] = {}, count = 0;
     A far[kSearches];
-    for (; j < band.size && count < kSearches; ++j) {
+    for (; j < block.size && count < kSearches; ++j) {
       rows[count] = j;
-      far[count] = band.Unmarked(gaps[j]);
+      far[count] = block.Unmarked(distances[j]);
       count += far[count] < kInfinity<A>;  // The class itself is at infinity.
     }
     for (int left = positives + 1; left > 1; left -= left / 2) {
       const int half = left / 2;
       for (int i = 0; i < count; ++i)
-        first[i] += half * !(sorted[first[i] + half - 1].gap - far[i] + step.margin > 0);
+        first[i] += half * !(sorted[first[i] + half - 1].distance - far[i] + margin > 0);
     }
     for (int i = 0; i < count; ++i) {
       const int terms = positives - first[i];
@@ -57,9 +59,9 @@ Totals::Side CountBySorting(const TripletTerms<A>& step, int64_t r) {
   int negatives = 0;
   for (int k = 0; k < positives; ++k) {
     negatives += sorted[k].negatives;
-    total.sum += negatives * (static_cast<double>(sorted[k].gap) + step.margin);
+    total.sum += negatives * (static_cast<double>(sorted[k].distance) + margin);
     total.count += negatives;
-    weights[sorted[k].row] = static_cast<A>(negatives) * SlopeAt(band.metric, sorted[k].gap);
+    weights[sorted[k].row] = static_cast<A>(negatives) * SlopeAt(block.metric, sorted[k].distance);
   }
   return total;
 }

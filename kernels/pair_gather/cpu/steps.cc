@@ -14,64 +14,15 @@
 #include "hwy/foreach_target.h"
 // After foreach_target.h, which includes this file again for each instruction set.
 #include "hwy/highway.h"
-#include "kernels/common/cpu/simd-inl.h"
+#include "kernels/common/cpu/step-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace keel::internal::pair_gather::HWY_NAMESPACE {
 
 using namespace internal::HWY_NAMESPACE;  // NOLINT(google-build-using-namespace)
 
-constexpr int kBatch = 1024;  // Addresses worked out before any is used.
-constexpr int kAhead = 32;    // About as many cache misses as a core can have in flight.
-
-struct SoloTeam {
-  static constexpr int size() { return 1; }
-  static constexpr int lane() { return 0; }
-  template <typename T>
-  static T Sum(T value) {
-    return value;
-  }
-  template <typename T>
-  static T Least(T value) {
-    return value;
-  }
-  static void Sync() {}
-
-  // Of prepared rows, which are whole pairs of vectors. The compiler's own reduction would add its
-  // lanes one at a time.
-  template <typename A>
-  static A SquaredDistance(const A* a, const A* b, int width) {
-    A total = 0;
-    for (int begin = 0; begin < width; begin += kTermsInSum) {
-      Vec<A> even = Splat<A>(0), odd = even;
-      for (int k = begin; k < std::min(begin + kTermsInSum, width); k += 2 * kLanes<A>) {
-        const Vec<A> x = hn::Sub(LoadWide(a + k), LoadWide(b + k)),
-                     y = hn::Sub(LoadWide(a + k + kLanes<A>), LoadWide(b + k + kLanes<A>));
-        even = hn::MulAdd(x, x, even);
-        odd = hn::MulAdd(y, y, odd);
-      }
-      total += hn::ReduceSum(Tag<A>(), hn::Add(even, odd));
-    }
-    return total;
-  }
-
-  template <typename Test, typename Body>
-  static void Where(int count, Test test, Body body) {
-    for (int base = 0; base < count; base += 64) {
-      const int end = std::min(base + 64, count);
-      int found = 0;
-      for (int j = base; j < end; ++j) found |= test(j);
-      if (found == 0) continue;
-      // Listed without a branch, which could not be predicted.
-      int passed[64], size = 0;
-      for (int j = base; j < end; ++j) {
-        passed[size] = j;
-        size += test(j);
-      }
-      for (int i = 0; i < size; ++i) body(passed[i]);
-    }
-  }
-};
+constexpr int kBatch = kStepBatch;  // Addresses worked out before any is used.
+constexpr int kAhead = 32;          // About as many cache misses as a core can have in flight.
 
 // Lookup::Offset for entries [first, first + count). Nearly all batches are dense and wholly good,
 // and those take one vectorised pass.
@@ -100,22 +51,19 @@ HWY_INLINE bool PlainOffsets(const Lookup& lookup, int64_t first, int count, int
          PlainOffsets<int32_t>(lookup, first, count, offsets);
 }
 
-template <typename Step>
-HWY_INLINE bool RunPlain(const Step&, int64_t, int) {
-  return false;
-}
-
 HWY_INLINE bool RunPlain(const GatherKeys& step, int64_t first, int count) {
   return PlainOffsets(step.lookup, first, count, reinterpret_cast<int64_t*>(step.keys + first));
 }
 
 template <typename A>
 HWY_INLINE bool RunPlain(const TripletTerms<A>& step, int64_t first, int count) {
-  if (step.largest_class < kLeastSortedClass) return false;
   for (int64_t r = first; r < first + count; ++r) {
-    const bool large = step.band.classes.of[step.band.first + r].size >= kLeastSortedClass;
-    step.SetClassAside(r, SoloTeam{});
-    step.Finish(r, SoloTeam{}, large ? CountBySorting(step, r) : step.CountOneByOne(r, SoloTeam{}));
+    if (step.settings.smooth || step.Members(r).size() < kLeastSortedClass) {
+      step(r, SoloTeam{});
+    } else {
+      step.SetClassAside(r, SoloTeam{});
+      step.Finish(r, SoloTeam{}, CountBySorting(step, r));
+    }
   }
   return true;
 }
@@ -138,17 +86,6 @@ HWY_INLINE bool RunPlain(const Gather<Unit>& step, int64_t first, int count) {
     }
   }
   return true;
-}
-
-// Flattening brings the step's code, which has no instruction set of its own, under this one's.
-template <typename Step>
-HWY_FLATTEN void RunItems(const Step& shared, int64_t begin, int64_t end) {
-  const Step step = shared;  // The compiler can see that no store changes a local copy.
-  for (int64_t first = begin; first < end; first += kBatch) {
-    const int count = static_cast<int>(std::min<int64_t>(kBatch, end - first));
-    if (RunPlain(step, first, count)) continue;
-    for (int i = 0; i < count; ++i) step(first + i, SoloTeam{});
-  }
 }
 
 template <typename Types, typename Terms = Types::first_type, typename Sum = Types::second_type>
@@ -180,15 +117,26 @@ HWY_FLATTEN void ScatterItems(const uint64_t* keys, int64_t size, const Terms& s
 }
 
 }  // namespace keel::internal::pair_gather::HWY_NAMESPACE
+
+namespace keel::internal::HWY_NAMESPACE {
+
+template <typename Step>
+  requires requires(const Step& step) { pair_gather::HWY_NAMESPACE::RunPlain(step, 0, 0); }
+struct Batched<Step> {
+  static bool Run(const Step& step, int64_t first, int count) {
+    return pair_gather::HWY_NAMESPACE::RunPlain(step, first, count);
+  }
+};
+
+}  // namespace keel::internal::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
-namespace keel::internal::pair_gather {
+namespace keel::internal {
+KEEL_STEPS(KEEL_CPU_STEP)
+}  // namespace keel::internal
 
-template <typename Step>
-void RunStepOnCpu(const Step& step, int64_t begin, int64_t end) {
-  HWY_EXPORT_AND_DYNAMIC_DISPATCH_T(RunItems<Step>)(step, begin, end);
-}
+namespace keel::internal::pair_gather {
 
 template <typename Terms, typename Sum>
 void ScatterRange(const uint64_t* keys, int64_t size, const Terms& terms, int64_t begin,
@@ -197,8 +145,6 @@ void ScatterRange(const uint64_t* keys, int64_t size, const Terms& terms, int64_
   HWY_EXPORT_AND_DYNAMIC_DISPATCH_T(ScatterItems<Types>)(keys, size, terms, begin, end, target);
 }
 
-#define KEEL_INSTANTIATE(Step) template void RunStepOnCpu(const Step&, int64_t, int64_t);
-KEEL_STEPS(KEEL_INSTANTIATE)
 #define KEEL_SCATTERS(A, Sum)                                                                  \
   template void ScatterRange(const uint64_t*, int64_t, const ArrayTerms<A>&, int64_t, int64_t, \
                              Sum*);                                                            \

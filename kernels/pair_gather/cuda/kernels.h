@@ -6,7 +6,8 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "kernels/pair_gather/steps/band.h"
+#include "kernels/pair_gather/steps/row_block.h"
+#include "kernels/pair_gather/steps/sweeps.h"
 
 struct CUstream_st;
 
@@ -28,21 +29,42 @@ OffsetKernel GetOffsetKernel();
 
 // A block computes kTile x kTile results.
 inline constexpr int kTile = 64, kProductThreads = 128;
-template <typename A>
-inline constexpr int kTileDepth = 128 / sizeof(A);
+inline constexpr int kTileDepth = 32;
 
 enum class Product : uint8_t {
-  kGaps,        // [band rows, N]
-  kPullRows,    // [band rows, width]
-  kPullColumns  // [N, width]
+  kDistances,        // [row block rows, N]
+  kAnchorGradients,  // [row block rows, width]
+  kPartnerGradients  // [N, width]
 };
 
-// For a pull, a block sums `split_depth` terms. It stores them in its split of `parts`, or adds
+// For a gradient, a block sums `split_depth` terms. It stores them in its split of `parts`, or adds
 // them to the gradient if that is null.
 template <typename A>
-using ProductKernel = void (*)(Band<A>, int split_depth, A* parts);
+using ProductKernel = void (*)(RowBlock<A>, int split_depth, A* parts);
 template <typename A>
-ProductKernel<A> GetProductKernel(Product product);
+ProductKernel<A> GetProductKernel(Product product, DType narrow);
+
+// The fused kernel: a block keeps kOwnRows rows, and takes their partners kPartnerRows at a time.
+// For a gradient it sums kGradientColumns columns, so wider rows take several blocks.
+inline constexpr int kOwnRows = kSetAlignment, kPartnerRows = 32, kGradientColumns = 128,
+                     kFusedThreads = 128;
+inline constexpr int kMaxFusedWidth = 256;
+
+struct FusedPlan {
+  LossSettings<float> settings;
+  Metric metric;
+  Sets sets;
+  Span anchors[2];
+  Sweep sweeps[2];
+  const void* rows;  // In the caller's dtype.
+  Rows<float> unit, centred;
+  RowData<float> data;
+  bool second_sweep = false;
+  Two<float>* by_logit = nullptr;  // One for each warp.
+};
+using FusedKernel = void (*)(FusedPlan);
+FusedKernel GetFusedKernel(DType dtype, bool gradient);
+int FusedSharedBytes(DType dtype, int width);
 
 }  // namespace keel::internal::pair_gather
 

@@ -1,175 +1,156 @@
-// A band's three matrix products. Four warps take 32 x 32 results each, from two stages of shared
-// memory. f32 runs on tensor cores at full accuracy, and so do 16-bit inputs, whose normalised rows
-// are f32 too. f64 and sm_75 use plain multiply-adds on the same tiles. Bound by the L2 cache and
-// by instruction issue.
+// A row block's three matrix products. Four warps take 32 x 32 results each, from two stages of
+// shared memory. Bound by the L2 cache and by instruction issue.
 
-#include "kernels/common/cuda/mma.cuh"
-#include "kernels/common/cuda/reduce.cuh"
+#include "kernels/common/cuda/product.cuh"
+#include "kernels/common/cuda/tile.cuh"
 #include "kernels/pair_gather/cuda/kernels.h"
 
 namespace keel::internal::pair_gather {
+
 namespace {
 
-// A [kTile, depth] operand in shared memory. Like its source, it is contiguous either along the
-// depth or across it. The padding keeps a fragment's 32 words in different banks both ways.
-template <typename A, bool kAlongDepth>
-struct alignas(16) Operand {
-  static constexpr int kLength = kAlongDepth ? kTileDepth<A> : kTile,
-                       kLines = kAlongDepth ? kTile : kTileDepth<A>;
-  static constexpr int kPitch = kLength + (kAlongDepth ? 4 : 8), kSize = 16 / sizeof(A);
+template <typename T>
+__device__ const T* RowOf(const RowBlock<Acc<T>>& block, int64_t row) {
+  return static_cast<const T*>(sizeof(T) == 2 ? block.narrow.data : block.centred.data) +
+         row * block.centred.width;
+}
 
-  // Element (i, k) of the source is at i pitch + k, or k pitch + i. Past `count` or `depth` it is
-  // 0.
-  __device__ void Fetch(const A* source, int64_t pitch, int first, int count, int k, int depth) {
-    constexpr int kVectors = kLength / kSize, kLinesAtOnce = kProductThreads / kVectors;
-    const int column = threadIdx.x % kVectors * kSize, at = (kAlongDepth ? k : first) + column;
-    const int bytes = Max(Min((kAlongDepth ? depth : count) - at, kSize), 0) * sizeof(A);
-    KEEL_UNROLL
-    for (int pass = 0; pass < kLines / kLinesAtOnce; ++pass) {
-      const int line = pass * kLinesAtOnce + threadIdx.x / kVectors,
-                from = (kAlongDepth ? first : k) + line;
-      const bool inside = from < (kAlongDepth ? count : depth) && bytes > 0;
-      CopyAsync<16>(SharedAddress(&data[line][column]), source + (inside ? from * pitch + at : 0),
-                    inside ? bytes : 0);
-    }
-  }
-
-  __device__ A operator()(int i, int k) const { return kAlongDepth ? data[i][k] : data[k][i]; }
-
-  A data[kLines][kPitch];
-};
-
-template <typename A, Product kProduct>
+template <typename T, typename A = Acc<T>>
 __global__ void __launch_bounds__(kProductThreads, 3)
-    BandProduct(const __grid_constant__ Band<A> band, int split_depth, A* parts) {
-  constexpr bool kGaps = kProduct == Product::kGaps, kColumns = kProduct == Product::kPullColumns;
-  __shared__ Operand<A, !kColumns> left[2];
-  __shared__ Operand<A, kGaps> right[2];
-  const int width = band.centred.width, rows = kColumns ? band.columns() : band.rows,
-            columns = kGaps ? band.size : width;
-  const int first_column = kGaps ? band.first_column : 0;
-  const uint32_t down = CeilDiv(rows, kTile), across = CeilDiv(columns - first_column, kTile);
+    RowBlockDistances(const __grid_constant__ RowBlock<A> block, int /*split_depth*/,
+                      A* /*parts*/) {
+  constexpr int kDepth = kWeightedRows<T>, kPitch = TilePitch<T>(kDepth), kSize = kTile * kPitch;
+  __shared__ __align__(16) T tiles[4 * kSize];
+  const uint32_t down = CeilDiv(block.rows, kTile);
   const int row0 = blockIdx.x % down * kTile,
-            column0 = first_column + blockIdx.x / down % across * kTile,
+            column0 = block.first_column + blockIdx.x / down * kTile;
+  const int warp_row = threadIdx.x / 64 * 32, warp_column = threadIdx.x / 32 % 2 * 32;
+  WarpSums<A, 32, 32> sums, earlier;
+  Pipeline<2>(
+      block.centred.width / kDepth, 2 * kSize,
+      [&](int step, int stage) {
+        LoadTile<kProductThreads, 2 * kTile, kDepth>(
+            tiles + stage, kPitch, kDepth, [&](int, int i) {
+              return RowOf<T>(block, Min(i < kTile ? block.first + row0 + i : column0 + i - kTile,
+                                         block.sets.size - 1)) +
+                     step * kDepth;
+            });
+      },
+      [&](int step, int stage) {
+        MultiplyRows(sums, tiles + stage + warp_row * kPitch,
+                     tiles + stage + kSize + warp_column * kPitch, kPitch, kDepth);
+        // A long sum of f32 is set aside now and then, which keeps its rounding from adding up.
+        if (sizeof(A) == 4 && step % 16 == 15) {
+          earlier += sums;
+          sums = {};
+        }
+      });
+  if (sizeof(A) == 4) sums += earlier;
+  sums.ForEach([&](int r, int n, Two<A> product) {
+    const int i = row0 + warp_row + sums.Row(r), j = column0 + warp_column + sums.Column(n),
+              own = block.first + i;
+    if (i >= block.rows || j >= block.size) return;
+    const auto distance = [&](int partner, A value) {
+      if constexpr (sizeof(T) == 2) value *= block.factors[own] * block.factors[partner];
+      return block.FromProduct(i, partner, value, block.squares[own] + block.squares[partner]);
+    };
+    *reinterpret_cast<Two<A>*>(block.Distances(i) + j) = {
+        distance(j, product.first), j + 1 < block.size ? distance(j + 1, product.second) : 0};
+  });
+}
+
+template <typename T, bool kPartners, typename A = Acc<T>>
+__global__ void __launch_bounds__(kProductThreads, 3)
+    RowBlockGradients(const __grid_constant__ RowBlock<A> block, int split_depth, A* parts) {
+  // The weights keep the direction of their source, which for the partners is across the depth.
+  constexpr int kDepth = kWeightedRows<T>, kPitch = TilePitch<T>(kTile),
+                kWeightsPitch = kPartners ? TilePitch<A>(kTile) : SumsPitch(kDepth);
+  __shared__ __align__(16) A weights[2][(kPartners ? kDepth : kTile) * kWeightsPitch],
+      factors[2][kDepth];
+  __shared__ __align__(16) T tiles[2][kDepth * kPitch];
+  const int width = block.centred.width, rows = kPartners ? block.columns() : block.rows;
+  const uint32_t down = CeilDiv(rows, kTile), across = CeilDiv(width, kTile);
+  const int row0 = blockIdx.x % down * kTile, column0 = blockIdx.x / down % across * kTile,
             split = blockIdx.x / down / across;
   const int begin = split * split_depth,
-            end = Min(begin + split_depth, kGaps      ? width
-                                           : kColumns ? band.rows
-                                                      : band.columns());
-  const auto fetch = [&](int stage, int k) {
-    left[stage].Fetch(kGaps ? band.centred[band.first] : band.weights + band.first_column,
-                      kGaps ? width : band.pitch, row0, rows, k, end);
-    right[stage].Fetch(band.centred[kGaps      ? 0
-                                    : kColumns ? band.first
-                                               : band.first_column],
-                       width, column0, columns, k, end);
-    CommitCopies();
+            end = Min(begin + split_depth, kPartners ? block.rows : block.columns());
+  const int first_other = kPartners ? block.first : block.first_column;
+  const int warp_row = threadIdx.x / 64 * 32, warp_column = threadIdx.x / 32 % 2 * 32;
+  WarpSums<A, 32, 32> sums;
+  A row_sums[4] = {};
+  const auto fetch = [&](int step, int stage) {
+    const int k = begin + step * kDepth;
+    // The first row of weights and the first column, and where each ends.
+    const int top = kPartners ? k : row0, left = kPartners ? row0 : k,
+              bottom = kPartners ? end : rows, right = kPartners ? rows : end;
+    LoadTile<kProductThreads, kPartners ? kDepth : kTile, kPartners ? kTile : kDepth>(
+        weights[stage], kWeightsPitch, kPartners ? kTile : kDepth,
+        [&](int, int i) {
+          return block.Weights(Min(top + i, bottom - 1)) + block.first_column + left;
+        },
+        [&](int i) { return top + i < bottom ? right - left : 0; });
+    const auto other = [&](int i) { return first_other + Min(k + i, end - 1); };
+    LoadTile<kProductThreads, kDepth, kTile>(
+        tiles[stage], kPitch, kTile,
+        [&](int, int i) { return RowOf<T>(block, other(i)) + column0; },
+        [&](int i) { return k + i < end ? width - column0 : 0; });
+    if (sizeof(T) == 2 && threadIdx.x < kDepth)
+      CopyAsync<4>(SharedAddress(&factors[stage][threadIdx.x]), block.factors + other(threadIdx.x));
   };
-
-  // This lane has rows i0 + 8 m for m < 4, and columns j0 + 8 n and the next for n < 4.
-  const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
-  const int i0 = threadIdx.x / 64 * 32 + g, warp_column = threadIdx.x / 32 % 2 * 32,
-            j0 = warp_column + 2 * t;
-  A sums[2][4][4] = {}, row_sums[4] = {};
-  // A long sum of f32 is set aside every so many terms, which keeps its rounding from adding up.
-  constexpr int kSumBlock = kGaps && sizeof(A) == 4 ? 512 : 0;
-  A earlier[32] = {};
-  fetch(0, begin);
-  for (int base = begin, stage = 0; base < end; base += kTileDepth<A>, stage ^= 1) {
-    WaitForCopies<0>();
-    __syncthreads();
-    if (base + kTileDepth<A> < end) fetch(stage ^ 1, base + kTileDepth<A>);
-    if (kSumBlock > 0 && base > 0 && (base & (kSumBlock - 1)) == 0) {
-      KEEL_UNROLL
-      for (int e = 0; e < 32; ++e) {
-        earlier[e] += sums[e / 16][e / 4 % 4][e % 4];
-        sums[e / 16][e / 4 % 4][e % 4] = 0;
-      }
-    }
-    if constexpr (kAmpere && sizeof(A) == 4) {
-#pragma unroll 2
-      for (int k = t; k < kTileDepth<A> + t; k += 8) {
-        LeftFragment<float> a[2];
-        KEEL_UNROLL
-        for (int e = 0; e < 8; ++e) {
-          const float value = left[stage](i0 + e / 4 * 16 + e % 2 * 8, k + e / 2 % 2 * 4);
-          a[e / 4].Set(e % 4, __float_as_uint(value));
-          row_sums[e / 4 * 2 + e % 2] += value;
-        }
-        KEEL_UNROLL
-        for (int n = 0; n < 4; ++n) {
-          RightFragment<float> b;
-          b.Set(0, __float_as_uint(right[stage](warp_column + 8 * n + g, k)));
-          b.Set(1, __float_as_uint(right[stage](warp_column + 8 * n + g, k + 4)));
-          Accumulate(sums[0][n], a[0], b);
-          Accumulate(sums[1][n], a[1], b);
-        }
-      }
-    } else {
-#pragma unroll 1
-      for (int k = 0; k < kTileDepth<A>; ++k) {
-        KEEL_UNROLL
-        for (int m = 0; m < 4; ++m) {
-          const A value = left[stage](i0 + 8 * m, k);
-          if (k % 4 == t) row_sums[m] += value;
-          KEEL_UNROLL
-          for (int e = 0; e < 8; ++e)
-            sums[m / 2][e / 2][m % 2 * 2 + e % 2] +=
-                value * right[stage](j0 + e / 2 * 8 + e % 2, k);
-        }
-      }
-    }
-  }
-
-  KEEL_UNROLL
-  for (int e = 0; e < 32 && kSumBlock > 0; ++e) sums[e / 16][e / 4 % 4][e % 4] += earlier[e];
-
-  struct alignas(2 * sizeof(A)) Pair {
-    A first, second;
-  };
-  A squares[8];
-  KEEL_UNROLL
-  for (int e = 0; e < 8 && kGaps; ++e)
-    squares[e] = band.squares[Min(column0 + j0 + e / 2 * 8 + e % 2, columns - 1)];
-  KEEL_UNROLL
-  for (int m = 0; m < 4; ++m) {
-    const int i = row0 + i0 + 8 * m;
-    const A square = kGaps && i < rows ? band.squares[band.first + i] : 0;
-    const A pull = kGaps ? 0 : WarpReduce(row_sums[m], 4) * band.distances();
+  Pipeline<2>(CeilDiv(end - begin, kDepth), 1, fetch, [&](int, int stage) {
+    const auto plain = [&](int i, int k) {
+      const A* at = weights[stage] + (kPartners ? k * kWeightsPitch + warp_row + i
+                                                : (warp_row + i) * kWeightsPitch + k);
+      return kPartners ? Two<A>{at[0], at[kWeightsPitch]} : *reinterpret_cast<const Two<A>*>(at);
+    };
     KEEL_UNROLL
-    for (int n = 0; n < 4; ++n) {
-      const int j = column0 + j0 + 8 * n;
-      if (i >= rows || j >= columns) continue;
-      const Pair sum = {sums[m / 2][n][m % 2 * 2], sums[m / 2][n][m % 2 * 2 + 1]};
-      if constexpr (kGaps) {
-        *reinterpret_cast<Pair*>(band.Gaps(i) + j) = {
-            band.FromProduct(i, j, sum.first, square + squares[2 * n]),
-            j + 1 < columns ? band.FromProduct(i, j + 1, sum.second, square + squares[2 * n + 1])
-                            : 0};
-      } else {
-        const int own = (kColumns ? band.first_column : band.first) + i;
-        auto* out = reinterpret_cast<Pair*>(parts != nullptr
-                                                ? parts + (int64_t{split} * rows + i) * width + j
-                                                : band.gradient[own] + j);
-        const Pair y = *reinterpret_cast<const Pair*>(band.centred[own] + j),
-                   before = parts != nullptr ? Pair{} : *out;
-        *out = {before.first + (pull * y.first - sum.first),
-                before.second + (pull * y.second - sum.second)};
-      }
+    for (int e = 0; e < kDepth / 2; ++e) {
+      const Two<A> two = plain(sums.Row(e % 4), sums.Column(e / 4));
+      row_sums[e % 4] += two.first + two.second;
     }
-  }
+    const auto scaled = [&](int i, int k) {
+      const Two<A> two = plain(i, k);
+      if constexpr (sizeof(T) > 2) return two;
+      const Two<A> factor = *reinterpret_cast<const Two<A>*>(factors[stage] + k);
+      return Two<A>{two.first * factor.first, two.second * factor.second};
+    };
+    AddWeightedRows(sums, scaled, tiles[stage] + warp_column, kPitch);
+  });
+  KEEL_UNROLL
+  for (A& sum : row_sums) sum = WarpReduce(sum, 4) * block.euclidean();
+  sums.ForEach([&](int r, int n, Two<A> sum) {
+    const int i = row0 + warp_row + sums.Row(r), j = column0 + warp_column + sums.Column(n);
+    if (i >= rows || j >= width) return;
+    const int own = (kPartners ? block.first_column : block.first) + i;
+    auto* out =
+        reinterpret_cast<Two<A>*>(parts != nullptr ? parts + (int64_t{split} * rows + i) * width + j
+                                                   : block.gradient[own] + j);
+    const Two<A> y = *reinterpret_cast<const Two<A>*>(block.centred[own] + j),
+                 before = parts != nullptr ? Two<A>{} : *out;
+    *out = {before.first + (row_sums[r] * y.first - sum.first),
+            before.second + (row_sums[r] * y.second - sum.second)};
+  });
+}
+
+template <typename T>
+ProductKernel<Acc<T>> KernelOf(Product product) {
+  if (product == Product::kDistances) return RowBlockDistances<T>;
+  return product == Product::kAnchorGradients ? RowBlockGradients<T, false>
+                                              : RowBlockGradients<T, true>;
 }
 
 }  // namespace
 
 template <typename A>
-ProductKernel<A> GetProductKernel(Product product) {
-  if (product == Product::kGaps) return BandProduct<A, Product::kGaps>;
-  return product == Product::kPullRows ? BandProduct<A, Product::kPullRows>
-                                       : BandProduct<A, Product::kPullColumns>;
+ProductKernel<A> GetProductKernel(Product product, DType narrow) {
+  if constexpr (sizeof(A) == 4) {
+    if (narrow == DType::kF16) return KernelOf<Half>(product);
+    if (narrow == DType::kBF16) return KernelOf<BFloat16>(product);
+  }
+  return KernelOf<A>(product);
 }
 
-template ProductKernel<float> GetProductKernel<float>(Product);
-template ProductKernel<double> GetProductKernel<double>(Product);
+template ProductKernel<float> GetProductKernel<float>(Product, DType);
+template ProductKernel<double> GetProductKernel<double>(Product, DType);
 
 }  // namespace keel::internal::pair_gather

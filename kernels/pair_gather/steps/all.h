@@ -1,44 +1,32 @@
-// The steps that each back end compiles, and its entry points for them.
+// The steps that each back end compiles.
 
 #ifndef KEEL_KERNELS_PAIR_GATHER_STEPS_ALL_H_
 #define KEEL_KERNELS_PAIR_GATHER_STEPS_ALL_H_
 
-#include <cstdint>
-
-#include "kernels/pair_gather/steps/band.h"
+#include "kernels/pair_gather/steps/batch.h"
 #include "kernels/pair_gather/steps/classes.h"
 #include "kernels/pair_gather/steps/indexing.h"
 #include "kernels/pair_gather/steps/listed.h"
+#include "kernels/pair_gather/steps/row_block.h"
 #include "kernels/pair_gather/steps/rows.h"
+#include "kernels/pair_gather/steps/similarities.h"
+#include "kernels/pair_gather/steps/sweeps.h"
+#include "kernels/pair_gather/steps/triplets.h"
 
 // clang-format off
-#define KEEL_STEPS_OF(X, A)                                                                 \
-  X(Normalize<A>) X(Denormalize<A>) X(Conclude<A>) X(MeasurePairs<A>) X(ListedTerms<A>)     \
-  X(Centre<A>) X(MeasureNear<A>) X(PullNear<A>) X(ContrastiveTerms<A>) X(TripletTerms<A>)   \
-  X(MineHardest<A>) X(FindOrigin<A>)
+#define KEEL_STEPS_OF(X, A)                                                                      \
+  X(pair_gather::Normalize<A>) X(pair_gather::Denormalize<A>) X(pair_gather::Conclude<A>)        \
+  X(pair_gather::MeasurePairs<A>) X(pair_gather::ListedTerms<A>) X(pair_gather::DescribeRows<A>) \
+  X(pair_gather::MeasureNear<A>) X(pair_gather::NearGradients<A>) X(pair_gather::FindOrigin<A>)  \
+  X(pair_gather::ContrastiveTerms<A>) X(pair_gather::TripletTerms<A>)                            \
+  X(pair_gather::MineHardest<A>) X(pair_gather::DivideByCount<A>)
 
-#define KEEL_STEPS(X)                                                                       \
-  X(Gather<uint16_t>) X(Gather<uint32_t>) X(Gather<uint64_t>) X(Gather<Bytes16>)            \
-  X(GatherKeys) X(ReadLabels) X(FindClasses) X(WriteList)                                   \
+#define KEEL_STEPS(X)                                                                            \
+  X(pair_gather::Gather<uint16_t>) X(pair_gather::Gather<uint32_t>)                              \
+  X(pair_gather::Gather<uint64_t>) X(pair_gather::Gather<pair_gather::Bytes16>)                  \
+  X(pair_gather::GatherKeys) X(pair_gather::ReadLabels) X(pair_gather::FindClasses)              \
+  X(pair_gather::WriteList) X(pair_gather::CountListed)                                          \
   KEEL_STEPS_OF(X, float) KEEL_STEPS_OF(X, double)
-
-#define KEEL_CUDA_STEPS_OF(X, A) X(SumRuns<ArrayTerms<A>>) X(SumRuns<PairTerms<A>>) X(AddSplits<A>)
 // clang-format on
-
-namespace keel::internal::pair_gather {
-
-inline constexpr int kStepThreads = 256;
-
-// Teams have 2^team_bits threads: at most a warp, or the whole block.
-template <typename Step>
-using StepKernel = void (*)(Step, int64_t items, int team_bits);
-template <typename Step>
-StepKernel<Step> GetStepKernel();
-
-// Does items [begin, end) on the calling thread.
-template <typename Step>
-void RunStepOnCpu(const Step& step, int64_t begin, int64_t end);
-
-}  // namespace keel::internal::pair_gather
 
 #endif  // KEEL_KERNELS_PAIR_GATHER_STEPS_ALL_H_

@@ -7,7 +7,7 @@
 #include <cstdint>
 
 #include "guards/fault_sink.h"
-#include "kernels/pair_gather/steps/team.h"
+#include "kernels/common/step.h"
 
 namespace keel::internal::pair_gather {
 

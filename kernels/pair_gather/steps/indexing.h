@@ -6,7 +6,7 @@
 #include <cstdint>
 
 #include "guards/fault_sink.h"
-#include "kernels/pair_gather/steps/team.h"
+#include "kernels/common/step.h"
 
 namespace keel::internal::pair_gather {
 
@@ -22,7 +22,7 @@ struct Indices {
     KEEL_UNROLL
     for (int axis = kFaultAxes - 1; axis >= 0; --axis) {
       const int64_t given = at[axis], limit = faults.site.limits[axis];
-      if (axis >= axes || Below(given, limit)) continue;
+      if (axis >= axes || InBounds(given, limit)) continue;
       if (faults.site.wraps != 0 && given < 0 && given >= -limit) {
         at[axis] += limit;
       } else {
@@ -47,8 +47,9 @@ struct Lookup {
   KEEL_HOST_DEVICE int64_t Offset(int64_t i, bool report) const {
     int64_t at[kFaultAxes];
     if (!indices.Read(i, report, at)) return kBad;
-    return Below(at[0] - first_row, rows) ? (at[0] - first_row) * row_stride + at[1] * column_stride
-                                          : kElsewhere;
+    return InBounds(at[0] - first_row, rows)
+               ? (at[0] - first_row) * row_stride + at[1] * column_stride
+               : kElsewhere;
   }
 
   Indices indices;
@@ -87,11 +88,13 @@ struct GatherKeys {
   KEEL_STEP void operator()(int64_t i, Team) const {
     const int64_t offset = lookup.Offset(i, true);
     keys[i] = offset < 0 ? none : offset;
+    if (order != nullptr) order[i] = static_cast<uint32_t>(i);
   }
 
   Lookup lookup;
   uint64_t* keys;
   uint64_t none;
+  uint32_t* order;  // For a GPU's sort, which it spares a launch.
 };
 
 template <typename A>
@@ -105,19 +108,20 @@ struct ArrayTerms {
   int64_t width;
 };
 
-// weight (pull own[key] - other[partner]): the gradient of a pair's distance by one of its rows.
+// The gradient of a pair's distance by one of its rows: weight (own[key] - other[partner]), or for
+// a dot product without the first term.
 template <typename A>
 struct PairTerms {
   using Value = A;
   KEEL_HOST_DEVICE A operator()(int64_t entry, uint64_t key, int64_t column) const {
-    const A mine = pulls ? own[key * width + column] : 0;
+    const A mine = euclidean ? own[key * width + column] : 0;
     return weights[entry] * (mine - other[partners[entry] * width + column]);
   }
 
   const A *own, *other, *weights;
   const int64_t* partners;
   int64_t width;
-  bool pulls;
+  bool euclidean;
 };
 
 // One level of a segmented sum over sorted keys, for GPUs. An item is a chunk of entries and a
@@ -135,7 +139,7 @@ struct SumRuns {
       if (column == 0) next_keys[2 * chunk + slot] = key;
       next_sums[(2 * chunk + slot) * terms.width + column] = sum;
     };
-    uint64_t current = keys[begin];
+    uint64_t current = keys[begin] & sorted_bits;
     A sum = 0;
     bool first = next_keys != nullptr;
     const auto flush = [&] {
@@ -160,8 +164,8 @@ struct SumRuns {
       }
       KEEL_UNROLL
       for (int k = 0; k < 8; ++k) {
-        if (key[k] != current) flush();
-        current = key[k];
+        if ((key[k] & sorted_bits) != current) flush();
+        current = key[k] & sorted_bits;
         sum += value[k];
       }
     }
@@ -175,8 +179,31 @@ struct SumRuns {
   int64_t size;
   uint64_t none;
   AnyArray target;
+  // If `none` is a power of two, its bit would cost the sort a pass. Such entries add 0 to key 0.
+  uint64_t sorted_bits = ~uint64_t{0};
   uint64_t* next_keys = nullptr;  // Null at the last level.
   A* next_sums = nullptr;
+};
+
+// Three such levels of one column in one launch. An item is kStepThreads chunks, whose carried
+// entries make 16 chunks of the next level, and those one. A null `keys` ends the levels.
+template <typename Terms>
+struct SumThreeLevels {
+  using Carried = SumRuns<ArrayTerms<typename Terms::Value>>;
+
+  KEEL_STEP void operator()(int64_t item, Team team) const {
+    const auto run = [&](const auto& level, int chunks) {
+      const int64_t chunk = item * chunks + team.lane();
+      if (level.keys != nullptr && team.lane() < chunks && chunk * Carried::kChunk < level.size)
+        level(chunk, team);
+      team.Sync();
+    };
+    run(first, kStepThreads);
+    for (int i = 0; i < 2; ++i) run(later[i], i == 0 ? 16 : 1);
+  }
+
+  SumRuns<Terms> first;
+  Carried later[2];
 };
 
 }  // namespace keel::internal::pair_gather

@@ -5,16 +5,16 @@
 
 #include <cstdint>
 
+#include "kernels/pair_gather/steps/batch.h"
 #include "kernels/pair_gather/steps/classes.h"
 #include "kernels/pair_gather/steps/indexing.h"
-#include "kernels/pair_gather/steps/rows.h"
 
 namespace keel::internal::pair_gather {
 
 // The entries of a scatter of PairTerms. Pair i is entry i for its first row and `pairs` + i for
 // its second.
 template <typename A>
-struct Pulls {
+struct PairWeights {
   KEEL_HOST_DEVICE void Set(int64_t i, bool used, int64_t first, int64_t second, A weight) const {
     keys[i] = used ? first : none[0];
     keys[pairs + i] = used ? second : none[1];
@@ -30,23 +30,23 @@ struct Pulls {
   int64_t none[2];
 };
 
-// Writes each pair's value; or, if `pulls` is set, reads its upstream gradient from `values`.
+// Writes each pair's value; or, if `weights` is set, reads its upstream gradient from `values`.
 template <typename A>
 struct MeasurePairs {
   KEEL_STEP void operator()(int64_t i, Team team) const {
     int64_t at[kFaultAxes];
     const bool good = indices.Read(i, team.lane() == 0, at),
-               needed = pulls.keys == nullptr || metric == Metric::kL2;
+               needed = weights.keys == nullptr || metric == Metric::kL2;
     KEEL_UNROLL
     for (int side = 0; side < 2; ++side) at[side] = picked[side] ? i : at[side];
-    const A gap = good && needed
-                      ? DirectGap<A>::Of(team, metric, query[at[0]], ref[at[1]], query.width)
-                      : kNaN<A>;
+    const A distance =
+        good && needed ? DirectDistance<A>::Of(team, metric, query[at[0]], ref[at[1]], query.width)
+                       : kNaN<A>;
     if (team.lane() != 0) return;
     const A sign = metric == Metric::kDot ? -1 : 1;
-    if (pulls.keys == nullptr)
-      return values.Store<A>(i, !good && indices.faults.skips() ? 0 : sign * gap);
-    pulls.Set(i, good, at[0], at[1], sign * values.Load<A>(i) * SlopeAt(metric, gap));
+    if (weights.keys == nullptr)
+      return values.Store<A>(i, !good && indices.faults.skips() ? 0 : sign * distance);
+    weights.Set(i, good, at[0], at[1], sign * values.Load<A>(i) * SlopeAt(metric, distance));
   }
 
   Indices indices;
@@ -54,37 +54,49 @@ struct MeasurePairs {
   Rows<A> query, ref;
   Metric metric;
   AnyArray values;
-  Pulls<A> pulls;
+  PairWeights<A> weights;
 };
 
-// An item is `per_item` entries of a loss. It writes their totals, or their pulls, or both.
+// An item is `per_item` entries of a loss. It writes their totals, or their weights, or both.
 template <typename A>
 struct ListedTerms {
   KEEL_STEP void operator()(int64_t item, Team team) const {
     const int side = kind == ListKind::kNegative;
     const bool triplet = kind == ListKind::kTriplet;
-    const A share = mean_of != nullptr ? static_cast<A>(mean_of->Share(side)) : 1;
-    Totals::Side total = {};
+    const Contrastive<A> contrastive(settings);
+    Totals::Mean total = {};
     for (int64_t i = item * per_item; i < Min((item + 1) * per_item, indices.size); ++i) {
       int64_t at[kFaultAxes];
       const bool good = indices.Read(i, team.lane() == 0, at);
-      const A gap = good ? DirectGap<A>::Of(team, metric, unit[at[0]], unit[at[1]], unit.width) : 0;
-      const A other = good && triplet
-                          ? DirectGap<A>::Of(team, metric, unit[at[0]], unit[at[2]], unit.width)
-                          : 0;
-      const A term = triplet ? gap - other + margin : side == 0 ? gap - margin : margin - gap;
-      const bool active = good && term > 0;
-      total.sum += active ? term : good || mined || indices.faults.skips() ? 0 : kNaN<A>;
-      total.count += active;
-      if (pulls.keys == nullptr || team.lane() != 0) continue;
-      pulls.Set(first_pull + i, active, at[0], at[1],
-                (side == 0 ? share : -share) * SlopeAt(metric, gap));
-      if (triplet)
-        pulls.Set(indices.size + i, active, at[0], at[2], -share * SlopeAt(metric, other));
+      const int64_t anchor = at[0], partner = first_partner + at[1],
+                    negative = first_partner + at[2];
+      const auto measure = [&](int64_t a, int64_t b) {
+        return good ? DirectDistance<A>::Of(team, metric, unit[a], unit[b], unit.width) : 0;
+      };
+      const A distance = measure(anchor, partner);
+      Two<A> term = contrastive.Terms(side == 0, distance, {});
+      A slope = contrastive.Slope(side == 0, distance, 0, {});
+      if (triplet) {
+        const A d_an = measure(anchor, negative),
+                d_pn = settings.swap ? measure(partner, negative) : d_an;
+        const A nearer = Min(d_an, d_pn);
+        const TripletTerm<A> hinge(settings, distance, nearer);
+        term = {hinge.value, static_cast<A>(hinge.counts)};
+        slope = hinge.slope;
+        if (weights.keys != nullptr && team.lane() == 0) {
+          weights.Set(indices.size + i, good && slope != 0, d_pn < d_an ? partner : anchor,
+                      negative, -slope * SlopeAt(metric, nearer));
+        }
+      }
+      total.sum += good ? term.first : mined || indices.faults.skips() ? 0 : kNaN<A>;
+      total.count += good ? term.second : 0;
+      if (weights.keys != nullptr && team.lane() == 0)
+        weights.Set(first_pair + i, good && slope != 0, anchor, partner,
+                    slope * SlopeAt(metric, distance));
     }
     if (partials == nullptr || team.lane() != 0) return;
-    partials[item].sides[0] = side == 0 ? total : Totals::Side{};
-    partials[item].sides[1] = side == 1 ? total : Totals::Side{};
+    partials[item].sides[0] = side == 0 ? total : Totals::Mean{};
+    partials[item].sides[1] = side == 1 ? total : Totals::Mean{};
   }
 
   ListKind kind;
@@ -92,12 +104,12 @@ struct ListedTerms {
   bool mined;  // Keel's own list, where -1 marks an anchor without a triplet.
   Rows<A> unit;
   Metric metric;
-  A margin;
+  LossSettings<A> settings;
+  int64_t first_partner;  // The row that index 0 of a positive or a negative means.
   int64_t per_item;
   Totals* partials = nullptr;
-  const Totals* mean_of = nullptr;
-  Pulls<A> pulls;
-  int64_t first_pull = 0;
+  PairWeights<A> weights;
+  int64_t first_pair = 0;
 };
 
 }  // namespace keel::internal::pair_gather

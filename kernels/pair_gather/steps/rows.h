@@ -1,8 +1,7 @@
-// Embeddings on their way in and out, and the sums behind a loss.
+// Embeddings on their way in and out.
 //
-// Inside, every metric is a "gap" that grows as rows part: a distance, or minus a dot product. The
-// gradient of a gap by row i is slope (pull y_i - y_j), where pull is 1 for distances and 0 for
-// dot.
+// Inside, every metric is a distance, which grows as rows part; for kDot it is minus the product.
+// Its gradient by row i is SlopeAt() times y_i - y_j, or for kDot times -y_j.
 
 #ifndef KEEL_KERNELS_PAIR_GATHER_STEPS_ROWS_H_
 #define KEEL_KERNELS_PAIR_GATHER_STEPS_ROWS_H_
@@ -11,8 +10,9 @@
 #include <cstdint>
 #include <limits>
 
+#include "kernels/common/step.h"
+#include "kernels/pair_gather/losses/loss.h"
 #include "kernels/pair_gather/metric.h"
-#include "kernels/pair_gather/steps/team.h"
 
 namespace keel::internal::pair_gather {
 
@@ -28,31 +28,14 @@ struct Rows {
 };
 
 template <typename A>
-KEEL_HOST_DEVICE A SlopeAt(Metric metric, A gap) {
+KEEL_HOST_DEVICE A SlopeAt(Metric metric, A distance) {
   if (metric != Metric::kL2) return metric == Metric::kDot ? 1 : 2;
-  return gap == 0 ? 0 : 1 / gap;
-}
-
-// Blocks of this many keep a long sum's rounding from adding up.
-inline constexpr int kTermsInSum = 1024;
-
-// The team's sum of term(k) over [0, size).
-template <typename A, typename Team, typename Term>
-KEEL_HOST_DEVICE A SumInBlocks(Team team, int size, Term term) {
-  A total = 0;
-  for (int begin = 0; begin < size; begin += kTermsInSum) {
-    A sum = 0;
-    const int end = Min(begin + kTermsInSum, size);
-    KEEL_SIMD(reduction(+ : sum))
-    for (int k = begin + team.lane(); k < end; k += team.size()) sum += term(k);
-    total += sum;
-  }
-  return team.Sum(total);
+  return distance == 0 ? 0 : 1 / distance;
 }
 
 // From the differences themselves, so that nothing cancels.
 template <typename A>
-struct DirectGap {
+struct DirectDistance {
   KEEL_STEP static A Of(Team team, Metric metric, const A* a, const A* b, int width) {
     const bool dot = metric == Metric::kDot;
     if constexpr (requires { Team::SquaredDistance(a, b, width); }) {
@@ -75,6 +58,27 @@ struct AnyMatrix {
 
   AnyArray first;
   int64_t row_bytes;
+};
+
+struct Span {
+  KEEL_HOST_DEVICE int size() const { return end - begin; }
+  KEEL_HOST_DEVICE bool Has(int64_t row) const { return row >= begin && row < end; }
+
+  int begin = 0, end = 0;
+};
+
+// One or two of those as the rows of one batch, with padding between and after them.
+struct CallersRows {
+  // Null for padding, and for a tensor that was not given.
+  KEEL_HOST_DEVICE AnyArray operator[](int64_t row) const {
+    if (row < first_rows) return first.first ? first[row] : AnyArray{};
+    return second.first && second_rows.Has(row) ? second[row - second_rows.begin] : AnyArray{};
+  }
+
+  AnyMatrix first;
+  int64_t first_rows;
+  AnyMatrix second;
+  Span second_rows;
   int columns;
 };
 
@@ -89,11 +93,12 @@ template <typename A>
 struct Normalize {
   KEEL_STEP void operator()(int64_t i, Team team) const {
     const int64_t picked = picks ? picks.Index(i) : i;
-    const AnyArray x = from[Below(picked, from_rows) ? picked : 0];
+    const AnyArray x = from[!picks || InBounds(picked, from.first_rows) ? picked : 0];
+    const int columns = x ? from.columns : 0;
     A* y = to[i];
     KEEL_SIMD()
-    for (int k = team.lane(); k < from.columns; k += team.size()) y[k] = x.Load<A>(k);
-    const auto sum = [&](auto term) { return SumInBlocks<A>(team, from.columns, term); };
+    for (int k = team.lane(); k < columns; k += team.size()) y[k] = x.Load<A>(k);
+    const auto sum = [&](auto term) { return SumInBlocks<A>(team, columns, term); };
     A squares = sum([&](int k) { return y[k] * y[k]; }), shrink = 1, zeros = 0;
     if (!(squares < kInfinity<A>)) {
       // An element is not finite, or only the squares are too large.
@@ -104,15 +109,14 @@ struct Normalize {
     const A norm = normalize ? Max(std::sqrt(squares), kSmallestNorm<A>) : 1;
     KEEL_SIMD()
     for (int k = team.lane(); k < to.width; k += team.size())
-      y[k] = k < from.columns ? y[k] * shrink / norm : 0;
+      y[k] = k < columns ? y[k] * shrink / norm : 0;
     if (team.lane() == 0) {
       norms[i] = norm / shrink;
       poison[i] = !normalize && squares > kLargestSquares<A> ? kNaN<A> : zeros;
     }
   }
 
-  AnyMatrix from;
-  int64_t from_rows;
+  CallersRows from;
   AnyArray picks;  // If set, the row of `from` behind each. Others report those out of range.
   Rows<A> to;
   A* norms;
@@ -120,76 +124,55 @@ struct Normalize {
   bool normalize;
 };
 
-// The sums and counts of positive terms, for each side of a loss.
-struct Totals {
-  KEEL_HOST_DEVICE double Share(int side) const {
-    return sides[side].count > 0 ? 1 / sides[side].count : 0;
-  }
-
-  struct Side {
-    double sum, count;
-  } sides[2];
-};
-
-// One item, which adds up partial totals and writes the loss.
+// The gradient by some of the prepared rows, as parts to be added: [splits][rows][width].
 template <typename A>
-struct Conclude {
-  KEEL_STEP void operator()(int64_t, Team team) const {
-    Totals sum = {};
-    double loss = 0;
-    const double nan = team.Sum(SumOf(team, rows, [&](int64_t i) { return poison[i]; }));
-    KEEL_UNROLL
-    for (int side = 0; side < 2; ++side) {
-      sum.sides[side] = {
-          team.Sum(SumOf(team, count, [&](int64_t i) { return partials[i].sides[side].sum; })) +
-              nan,
-          team.Sum(SumOf(team, count, [&](int64_t i) { return partials[i].sides[side].count; }))};
-      loss += sum.sides[side].sum * sum.Share(side);
-    }
-    if (team.lane() != 0) return;
-    *total = sum;
-    *all_poison = static_cast<A>(nan);
-    if (loss_out) loss_out.Store(0, static_cast<A>(loss));
-  }
-
-  template <typename Team, typename Term>
-  KEEL_HOST_DEVICE static double SumOf(Team team, int64_t size, Term term) {
-    double sum = 0;
-    for (int64_t i = team.lane(); i < size; i += team.size()) sum += term(i);
-    return sum;
-  }
-
-  const Totals* partials;
-  int64_t count;
-  const A* poison;
-  int64_t rows;
-  Totals* total;
-  A* all_poison;
-  AnyArray loss_out;
+struct GradientParts {
+  A* data = nullptr;
+  Span rows;
+  int splits = 1;
 };
 
-// Takes a gradient by the prepared rows back through Normalize.
+// Takes a gradient by the prepared rows back through Normalize. Rows without one get zeros.
 template <typename A>
 struct Denormalize {
   KEEL_STEP void operator()(int64_t i, Team team) const {
-    const A *g = gradient[i], *y = unit[i];
+    const AnyArray out = to[i];
+    if (!out) return;
+    const GradientParts<A>& parts = gradient[1].rows.Has(i) ? gradient[1] : gradient[0];
+    A factor = (upstream ? upstream.Load<A>(0) : 1) / norms[i] + (poison ? *poison : 0);
+    if (!parts.rows.Has(i)) {
+      for (int k = team.lane(); k < to.columns; k += team.size()) out.Store<A>(k, 0 * factor);
+      return;
+    }
+    A* g = parts.data + (i - parts.rows.begin) * unit.width;
+    const A* y = unit[i];
+    const int64_t part = int64_t{parts.rows.size()} * unit.width;
+    for (int k = team.lane(); k < unit.width && parts.splits > 1; k += team.size()) {
+      A sum = g[k];
+      for (int split = 1; split < parts.splits; ++split) sum += g[split * part + k];
+      g[k] = sum;
+    }
     const A along = SumInBlocks<A>(team, unit.width, [&](int k) { return g[k] * y[k]; });
     const bool projects = normalize && norms[i] > kSmallestNorm<A>;
-    A factor = (upstream ? upstream.Load<A>(0) : 1) / norms[i] + (poison ? *poison : 0);
     if (mean_of != nullptr) factor *= static_cast<A>(mean_of->Share(0));
-    const AnyArray out = to[i];
+    if (scaled) factor *= loss.Scale();
+    if (divisors != nullptr) factor /= divisors[i];
     KEEL_SIMD()
     for (int k = team.lane(); k < to.columns; k += team.size())
       out.Store<A>(k, (projects ? g[k] - along * y[k] : g[k]) * factor);
   }
 
-  Rows<A> gradient, unit;
+  GradientParts<A> gradient[2];
+  Rows<A> unit;
   const A* norms;
   bool normalize;
-  AnyMatrix to;
+  CallersRows to;
   AnyArray upstream;
   const Totals* mean_of = nullptr;  // If the gradient is still that of a sum.
   const A* poison = nullptr;
+  bool scaled = false;  // If it still lacks the loss's scale.
+  LossSettings<A> loss;
+  const A* divisors = nullptr;  // If each row's is still that many times too large.
 };
 
 }  // namespace keel::internal::pair_gather

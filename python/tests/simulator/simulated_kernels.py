@@ -85,6 +85,8 @@ CPU = torch.device("cpu")
 
 
 def _invoke(op, args, kwargs):
+    if op is torch.ops.aten.addmm.dtype_out:  # The CPU has no product of 16 bits into 32.
+        return torch.addmm(*(x.to(args[3]) for x in args[:3]), **kwargs)
     # A Python kernel gets numbers where the dispatcher had wrapped them. An overload refuses those.
     pairs = zip(op._schema.arguments, args, strict=False)
     numbers = any(str(a.type) == "Tensor" and not isinstance(x, torch.Tensor) for a, x in pairs)

@@ -1,0 +1,33 @@
+// The few driver calls that the runtime has no equal for. They are looked up through the runtime,
+// so nothing links libcuda and programs start on machines without it.
+
+#ifndef KEEL_GUARDS_INTERNAL_CUDA_DRIVER_H_
+#define KEEL_GUARDS_INTERNAL_CUDA_DRIVER_H_
+
+#include <cuda_runtime_api.h>
+
+#include "absl/status/status.h"
+#include "guards/allocator.h"
+
+namespace keel::internal {
+
+// While any stream is being captured, CUDA forbids allocations and queries on all the others too,
+// and spoils the capture if one is made. This lifts that for the calling thread. The GPU must be
+// current.
+class OutsideCaptures {
+ public:
+  OutsideCaptures() { cudaThreadExchangeStreamCaptureMode(&mode_); }
+  OutsideCaptures(const OutsideCaptures&) = delete;
+  OutsideCaptures& operator=(const OutsideCaptures&) = delete;
+  ~OutsideCaptures() { cudaThreadExchangeStreamCaptureMode(&mode_); }
+
+ private:
+  cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
+};
+
+// InvalidArgument unless `stream` belongs to the primary context of that GPU, which is current.
+absl::Status CheckStreamOwner(Stream stream, int ordinal);
+
+}  // namespace keel::internal
+
+#endif  // KEEL_GUARDS_INTERNAL_CUDA_DRIVER_H_

@@ -1,0 +1,21 @@
+// The steps' kernels.
+
+#include "kernels/common/cuda/step.cuh"
+#include "kernels/cross_entropy/steps/head.h"
+#include "kernels/cross_entropy/steps/log_probs.h"
+
+namespace keel::internal {
+
+KEEL_CUDA_STEP(cross_entropy::ShiftLabels)
+KEEL_CUDA_STEP(cross_entropy::CopyRows<float>)
+KEEL_CUDA_STEP(cross_entropy::CopyRows<double>)
+KEEL_CUDA_STEP(cross_entropy::ScaleUpstream<float>)
+KEEL_CUDA_STEP(cross_entropy::ScaleUpstream<double>)
+KEEL_CUDA_STEP(cross_entropy::SumChunks<float>)
+KEEL_CUDA_STEP(cross_entropy::SumChunks<double>)
+KEEL_CUDA_STEP(cross_entropy::LogProbRow<Half>)
+KEEL_CUDA_STEP(cross_entropy::LogProbRow<BFloat16>)
+KEEL_CUDA_STEP(cross_entropy::LogProbRow<float>)
+KEEL_CUDA_STEP(cross_entropy::LogProbRow<double>)
+
+}  // namespace keel::internal

@@ -1,0 +1,322 @@
+#include "kernels/cross_entropy/linear_cross_entropy.h"
+
+#include <cmath>
+#include <cstdlib>
+
+#include "absl/strings/str_cat.h"
+#include "gmock/gmock.h"
+#include "gtest/gtest.h"
+#include "guards/copy.h"
+#include "tests/reference/head.h"
+#include "tests/support/workbench.h"
+
+namespace keel::testing {
+namespace {
+
+using ::testing::Each;
+using ::testing::IsNan;
+using enum DType;
+
+KEEL_DEVICE_SUITE(HeadTest);
+
+// The workspace for chunks of that many rows, from what a refusal says.
+int64_t WorkspaceFor(const absl::Status& refusal, int64_t rows) {
+  EXPECT_TRUE(Refuses(refusal, {"workspace_bytes is 1; these shapes need at least "}));
+  const std::string text(refusal.message());
+  const auto after = [&](std::string_view words) {
+    return std::strtoll(text.c_str() + text.find(words) + words.size(), nullptr, 10);
+  };
+  return after("at least ") + (rows - 1) * after(", and ");
+}
+
+struct Trial {
+  Trial(Workbench& b, Random& random, const Dims& positions, int64_t classes, int64_t width)
+      : dtype(random.Pick(kFloats)),
+        wide(AccumulatorOf(dtype)),
+        head{random.Pick({1.0, 0.5, -1.5}), positions.empty() ? 0 : random.Pick({0, 0, 1, 3}),
+             random.Coin()} {
+    const int64_t rows = Product(positions);
+    c = {width,
+         random.Normal(rows * width, dtype),
+         random.Normal(classes * width, dtype, 1 / std::sqrt(width)),
+         {},
+         head.logit_scale};
+    c.loss = {.outer = rows,
+              .classes = classes,
+              .ignore_index = random.Pick<int64_t>({-100, 0}),
+              .softcap = random.Pick({0.0, 0.0, 2.5})};
+    Integers labels = random.Below(rows, classes);
+    for (int64_t& label : labels) label = random.Between(0, 3) == 0 ? c.loss.ignore_index : label;
+    for (int64_t i = 0; i < rows; ++i)
+      c.loss.labels.push_back(head.shift == 0 ||
+                                      i % positions.back() + head.shift < positions.back()
+                                  ? labels[i + head.shift]
+                                  : c.loss.ignore_index);
+    Dims shape = positions;
+    shape.push_back(width);
+    const auto layout = [&] { return random.Coin() ? Layout::kDense : random.Pick(kLayouts); };
+    in = {b.Put(dtype, shape, c.input, layout()),
+          b.Put(dtype, {classes, width}, c.linear_weight, layout()),
+          b.PutIntegers(positions, labels, random.Pick({kI64, kI32}), layout())};
+    if (random.Coin())
+      in.linear_bias = b.Put(random.Pick({dtype, wide}), {classes},
+                             c.linear_bias = random.Normal(classes, dtype), layout());
+    const auto maybe = [&](const Dims& extents) {
+      return random.Between(0, 3) == 0 ? TensorView()
+                                       : b.Out(random.Pick({dtype, wide}), extents, layout());
+    };
+    out = {{}, maybe(shape), maybe({classes, width}), maybe({classes})};
+    rounded = b.ctx().device().is_cuda() && dtype != wide;
+  }
+
+  // In the units of Close(): a logit's error, which is also the relative error of a probability. A
+  // GPU rounds 16-bit logits, and their gradient too.
+  double LogitError(const reference::HeadResult& want) const {
+    return (1 + want.logit_size) *
+           (rounded ? (dtype == kF16 ? 0x1p-11 : 0x1p-8) / (32 * 0x1p-24) : 1);
+  }
+
+  void CheckGradients(Workbench& b, const reference::HeadResult& want, double size) const {
+    for (const auto& [got, values] : {std::pair(out.grad_input, want.grad_input),
+                                      {out.grad_linear_weight, want.grad_weight},
+                                      {out.grad_linear_bias, want.grad_bias}}) {
+      if (!got.present()) continue;
+      EXPECT_TRUE(
+          Close(b.Get(got), values, got.dtype, size * want.gradient_size * LogitError(want)))
+          << ToString(got.shape);
+    }
+  }
+
+  DType dtype, wide;
+  HeadOptions head;
+  reference::HeadCase c;
+  LinearCrossEntropyInputs in;
+  LinearCrossEntropyOutputs out;
+  bool rounded;
+};
+
+Dims RandomPositions(Random& random, int seed) {
+  return seed == 0       ? Dims{0}
+         : seed == 1     ? Dims{}
+         : random.Coin() ? Dims{random.Between(1, 30)}
+                         : Dims{random.Between(1, 3), random.Between(1, 9)};
+}
+
+TEST_P(HeadTest, RandomLossesMatchTheReference) {
+  for (int seed = 0; seed < Rounds(300, 60) && !HasFailure(); ++seed) {
+    SCOPED_TRACE(absl::StrCat("seed ", seed));
+    Workbench b(device());
+    Random random(seed);
+    const Dims positions = RandomPositions(random, seed);
+    const int64_t classes = random.Between(1, random.Pick({10, 100, 600}));
+    Trial t(b, random, positions, classes, random.Between(1, random.Pick({8, 40, 300})));
+    reference::CrossEntropyCase& loss = t.c.loss;
+    const Reduction reduction = random.Pick({Reduction::kMean, Reduction::kSum, Reduction::kNone});
+    const Dims shape = reduction == Reduction::kNone ? positions : Dims();
+    loss.mean = reduction == Reduction::kMean;
+    loss.smoothing = random.Pick({0.0, 0.2});
+    loss.z_loss = random.Pick({0.0, 0.01});
+    loss.upstream = random.Normal(Product(shape), t.dtype);
+    t.in.grad_loss = b.Put(t.dtype, shape, loss.upstream, random.Pick(kLayouts));
+    if (random.Coin())
+      t.in.weight =
+          b.Put(t.dtype, {classes}, loss.weight = random.Uniform(classes, t.dtype, 0.25, 1),
+                random.Pick(kLayouts));
+    if (loss.mean && random.Coin()) t.in.divisor = b.Put(t.wide, {}, {t.c.divisor = 40});
+    t.out.loss = b.Out(random.Pick({t.dtype, t.wide}), shape, random.Pick(kLayouts));
+    LinearCrossEntropyOptions options{
+        {reduction, loss.ignore_index, loss.smoothing, loss.softcap, loss.z_loss}, t.head};
+    if (random.Coin()) {
+      options.head.workspace_bytes = 1;
+      options.head.workspace_bytes =
+          WorkspaceFor(LinearCrossEntropy(b.ctx(), t.in, t.out, options), random.Between(3, 9));
+      EXPECT_TRUE(b.Untouched(t.out.loss));
+    }
+    ASSERT_OK(LinearCrossEntropy(b.ctx(), t.in, t.out, options));
+    const reference::HeadResult want = reference::Head(t.c);
+    // A row's loss moves by at most twice a logit's error, times the weight of a smoothed row over
+    // its own.
+    const double terms = reduction == Reduction::kSum ? static_cast<double>(loss.outer) : 1;
+    EXPECT_TRUE(Close(b.Get(t.out.loss),
+                      reduction == Reduction::kNone ? want.row_values : Values{want.loss},
+                      t.out.loss.dtype, 4 * terms * t.LogitError(want)));
+    t.CheckGradients(b, want, 1);
+  }
+}
+
+TEST_P(HeadTest, RandomLogProbsMatchTheReference) {
+  for (int seed = 0; seed < Rounds(200, 40) && !HasFailure(); ++seed) {
+    SCOPED_TRACE(absl::StrCat("seed ", seed));
+    Workbench b(device());
+    Random random(seed);
+    const Dims positions = RandomPositions(random, seed + 1);
+    Trial t(b, random, positions, seed == 5 ? 2500 : random.Between(1, random.Pick({10, 600})),
+            random.Between(1, 20));
+    const int64_t rows = t.c.loss.outer;
+    t.c.loss.upstream = t.c.entropy_upstream = Values(rows);
+    LinearLogProbsInputs in{t.in.input, t.in.linear_weight, t.in.labels, t.in.linear_bias};
+    if (seed % 3 != 0)
+      in.grad_log_probs =
+          b.Put(t.wide, positions, t.c.loss.upstream = random.Normal(rows), random.Pick(kLayouts));
+    if (seed % 3 != 1)
+      in.grad_entropy = b.Put(t.wide, positions, t.c.entropy_upstream = random.Normal(rows),
+                              random.Pick(kLayouts));
+    const LinearLogProbsOutputs out{b.Out(t.wide, positions, random.Pick(kLayouts)),
+                                    b.Out(t.wide, positions), t.out.grad_input,
+                                    t.out.grad_linear_weight, t.out.grad_linear_bias};
+    LinearLogProbsOptions options{t.c.loss.ignore_index, t.c.loss.softcap, t.head};
+    options.head.workspace_bytes = 1;
+    options.head.workspace_bytes =
+        WorkspaceFor(LinearLogProbs(b.ctx(), in, out, options), random.Between(4, 30));
+    ASSERT_OK(LinearLogProbs(b.ctx(), in, out, options));
+    const reference::HeadResult want = reference::Head(t.c);
+    EXPECT_TRUE(Close(b.Get(out.log_probs), want.row_values, t.wide, 2 * t.LogitError(want)));
+    EXPECT_TRUE(Close(b.Get(out.entropy), want.entropy, t.wide, 4 * t.LogitError(want)));
+    t.CheckGradients(b, want, 2);
+  }
+}
+
+TEST_P(HeadTest, WorkedCases) {
+  for (const bool skip : {false, true}) {
+    LinearCrossEntropyInputs in{bench->Put(kF32, {2, 1}, {1, 2}), bench->Put(kF32, {2, 1}, {0, 0}),
+                                bench->PutIndices({0, 1})};
+    const TensorView gradient = bench->Out(kF32, {2, 1}), loss = bench->Out(kF32, {}),
+                     by_input = bench->Out(kF32, {2, 1});
+    const auto options = [&](Reduction reduction, int64_t shift = 0) {
+      return LinearCrossEntropyOptions{{reduction}, {1, shift, skip}};
+    };
+    ASSERT_OK(
+        LinearCrossEntropy(ctx(), in, {.grad_linear_weight = gradient}, options(Reduction::kMean)));
+    EXPECT_EQ(bench->Get(gradient), (Values{0.25, -0.25}));
+    in.grad_loss = bench->Put(kF32, {2}, {0, 1});
+    ASSERT_OK(
+        LinearCrossEntropy(ctx(), in, {.grad_linear_weight = gradient}, options(Reduction::kNone)));
+    EXPECT_EQ(bench->Get(gradient), (Values{1, -1}));
+
+    in = {in.input, in.linear_weight, bench->PutIndices({-100, -100})};
+    for (const Reduction reduction : {Reduction::kMean, Reduction::kSum}) {
+      ASSERT_OK(LinearCrossEntropy(ctx(), in, {loss, by_input, gradient}, options(reduction)));
+      EXPECT_TRUE(Within(bench->Get(loss), {reduction == Reduction::kMean ? NAN : 0}, 0));
+      EXPECT_THAT(bench->Get(gradient), Each(0));
+      EXPECT_THAT(bench->Get(by_input), Each(0));
+    }
+    ASSERT_OK(LinearCrossEntropy(
+        ctx(),
+        {bench->Put(kF32, {5, 1}, Values(5, 1)), bench->Put(kF32, {7, 1}, Values(7, 2)),
+         bench->PutIndices({99, 1, 2, 3, 4})},
+        {loss}, options(Reduction::kMean, 1)));
+    EXPECT_NEAR(bench->Scalar(loss), std::log(7), 1e-6);
+  }
+}
+
+// As one step of 8192 rows of 32000 classes has it: a probability over the divisor is 4e-9, far
+// under f16's range. So would a loss scale of 65536 on a sum be over it.
+TEST_P(HeadTest, F16GradientsNeitherUnderflowNorOverflow) {
+  constexpr int64_t kClasses = 32000;
+  const TensorView gradient = bench->Out(kF32, {kClasses, 1});
+  LinearCrossEntropyInputs in{bench->Put(kF16, {2, 1}, {1, 1}),
+                              bench->Put(kF16, {kClasses, 1}, Values(kClasses)),
+                              bench->PutIndices({5, 5})};
+  for (const auto& [scale, divisor] : {std::pair(1.0, 8192.0), {65536, 8192}, {65536, 0.25}}) {
+    in.grad_loss = bench->Put(kF32, {}, {scale});
+    in.divisor = bench->Put(kF32, {}, {divisor});
+    ASSERT_OK(LinearCrossEntropy(ctx(), in, {.grad_linear_weight = gradient}));
+    const Values got = bench->Get(gradient);
+    EXPECT_NEAR(got[0] * divisor / scale * kClasses, 2, 2 * 0x1p-11);
+    EXPECT_NEAR(got[5] * divisor / scale, -2, 2 * 0x1p-11);
+  }
+}
+
+TEST_P(HeadTest, ABadLabelInTheLastChunkIsReportedWhereItIs) {
+  Random random(1);
+  Integers labels = random.Below(12, 9);
+  const TensorView input = bench->Put(kF32, {2, 6, 4}, random.Normal(48)),
+                   matrix = bench->Put(kF32, {9, 4}, random.Normal(36));
+  for (const bool skip_ignored : {false, true}) {
+    const auto run = [&](int64_t last) {
+      labels.back() = last;
+      const LinearCrossEntropyInputs in{input, matrix, bench->PutIntegers({2, 6}, labels)};
+      const LinearCrossEntropyOutputs out{bench->Out(kF32, {}), {}, bench->Out(kF32, matrix.shape)};
+      LinearCrossEntropyOptions options{.head = {1, 1, skip_ignored, 1}};
+      options.head.workspace_bytes = WorkspaceFor(LinearCrossEntropy(ctx(), in, out, options), 4);
+      EXPECT_OK(LinearCrossEntropy(ctx(), in, out, options));
+      return std::pair(bench->Scalar(out.loss), bench->Get(out.grad_linear_weight));
+    };
+    const auto ignored = run(-100), bad = run(9);
+    const absl::Status status = ctx().Synchronize();
+    EXPECT_TRUE(
+        Faults(status, {"linear_cross_entropy", "labels[1, 5] = 9 is outside [0, 9). 1 of 12"}));
+    EXPECT_EQ(status.message().find("Later"), std::string::npos);
+    EXPECT_THAT(bad.first, IsNan());
+    EXPECT_TRUE(Close(bad.second, ignored.second, kF32));
+    ctx().SetFaultPolicy({.skip = true});
+    EXPECT_NEAR(run(9).first, ignored.first, 1e-5);
+    EXPECT_TRUE(Faults(ctx().Synchronize(), {"labels[1, 5] = 9"}));
+    ctx().SetFaultPolicy({});
+  }
+  const TensorView log_probs = bench->Out(kF32, {2, 6});
+  ASSERT_OK(
+      LinearLogProbs(ctx(), {input, matrix, bench->PutIntegers({2, 6}, labels)}, {log_probs}));
+  EXPECT_TRUE(Faults(ctx().Synchronize(), {"linear_log_probs", "labels[1, 5] = 9"}));
+  EXPECT_THAT(bench->Get(log_probs).back(), IsNan());
+}
+
+TEST_P(HeadTest, TheWorkspaceKeepsToItsBound) {
+  for (const int64_t classes : {20, 3000}) {
+    Workbench b(device());
+    Random random(1);
+    Integers labels = random.Below(100, classes);
+    labels[3] = -100;
+    const LinearCrossEntropyInputs in{b.Put(kF16, {100, 8}, random.Normal(800, kF16)),
+                                      b.Put(kF16, {classes, 8}, random.Normal(classes * 8, kF16)),
+                                      b.PutIndices(labels)};
+    const LinearCrossEntropyOutputs out{b.Out(kF32, {}), b.Out(kF16, {100, 8}),
+                                        b.Out(kF32, {classes, 8}), b.Out(kF32, {classes})};
+    LinearCrossEntropyOptions options{.head = {.skip_ignored = true, .workspace_bytes = 1}};
+    options.head.workspace_bytes = WorkspaceFor(LinearCrossEntropy(b.ctx(), in, out, options), 20);
+    EXPECT_EQ(b.ctx().peak_workspace_bytes(), 0);
+    ASSERT_OK(LinearCrossEntropy(b.ctx(), in, out, options));
+    EXPECT_LE(b.ctx().peak_workspace_bytes(), options.head.workspace_bytes);
+  }
+}
+
+TEST_P(HeadTest, TheCallersProductMakesOnlyWhatIsWanted) {
+  std::vector<Dims> shapes;
+  Context context = Must(Context::Create(
+      device(), {.multiply = [&](const MatrixProduct& product, Stream) {
+        shapes.push_back(product.out.shape);
+        return shapes.size() < 2 ? Upload(context, product.out.Slice(0, 0, 1), Values(3).data())
+                                 : absl::AbortedError("no more");
+      }}));
+  const LinearCrossEntropyInputs in{bench->Put(kF64, {1, 2}, {1, 2}),
+                                    bench->Put(kF64, {3, 2}, Values(6)), bench->PutIndices({0})};
+  EXPECT_TRUE(
+      Fails(LinearCrossEntropy(context, in, {.grad_linear_weight = bench->Out(kF64, {3, 2})}),
+            absl::StatusCode::kAborted, {"linear_cross_entropy", "no more"}));
+  EXPECT_EQ(shapes, (std::vector<Dims>{{1, 3}, {3, 2}}));
+}
+
+TEST_P(HeadTest, WrongArgumentsAreNamedAndNothingIsWritten) {
+  const TensorView x = bench->Put(kF32, {2, 3}, Values(6)), y = bench->PutIndices({0, 1}),
+                   loss = bench->Out(kF32, {});
+  const auto run = [&](const LinearCrossEntropyInputs& in,
+                       const LinearCrossEntropyOptions& options = {}) {
+    return LinearCrossEntropy(ctx(), in, {loss}, options);
+  };
+  EXPECT_TRUE(
+      Refuses(run({x, x.Permute({1, 0}), y}), {"linear_weight has shape [3, 2]; expected [*, 3]"}));
+  EXPECT_TRUE(Refuses(run({x, x.Slice(0, 0, 0), y}), {"V > 0"}));
+  EXPECT_TRUE(Refuses(run({x, bench->Put(kF16, {2, 3}, Values(6)), y}),
+                      {"linear_weight has dtype f16; expected f32"}));
+  EXPECT_TRUE(Refuses(run({x, x, y.Slice(0, 0, 1)}), {"labels has shape [1]; expected [2]"}));
+  EXPECT_TRUE(Refuses(run({x, x, y}, {.head = {.shift = -1}}), {"shift is -1"}));
+  EXPECT_TRUE(Refuses(run({x, x, y}, {.head = {NAN}}), {"logit_scale is nan"}));
+  EXPECT_TRUE(Refuses(
+      run({.input = x, .linear_weight = x, .labels = y, .divisor = bench->Put(kF32, {}, {1})},
+          {{Reduction::kSum}}),
+      {"not the mean"}));
+  EXPECT_TRUE(bench->Untouched(loss));
+}
+
+}  // namespace
+}  // namespace keel::testing

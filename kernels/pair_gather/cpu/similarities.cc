@@ -1,0 +1,170 @@
+// The softmax losses on rows of similarities. An anchor's positives are copied out side by side,
+// and its negatives stay where they are, so that each side is a plain loop over the loss's
+// functions.
+
+#define KEEL_VECTORISE_STEPS
+
+#include <algorithm>
+
+#include "kernels/common/cpu/targets.h"
+#include "kernels/pair_gather/cpu/kernels.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "kernels/pair_gather/cpu/similarities.cc"
+#include "hwy/foreach_target.h"
+// After foreach_target.h, which includes this file again for each instruction set.
+#include "hwy/highway.h"
+#include "kernels/common/cpu/simd-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace keel::internal::pair_gather::HWY_NAMESPACE {
+
+using namespace internal::HWY_NAMESPACE;  // NOLINT(google-build-using-namespace)
+
+// One side of an anchor: similarities, and how often each counts.
+template <typename A, bool kPositive>
+struct Partners {
+  // The sums of two terms over the partners that count.
+  template <typename Term>
+  Two<A> Sum(Term term) const {
+    Two<double> total = {};
+    for (int begin = 0; begin < size; begin += kTermsInSum) {
+      A first = 0, second = 0;
+      const int end = std::min(begin + kTermsInSum, size);
+      KEEL_SIMD(reduction(+ : first, second))
+      for (int j = begin; j < end; ++j) {
+        const Two<A> more = term(j);
+        first += times[j] > 0 ? times[j] * more.first : 0;
+        second += times[j] > 0 ? times[j] * more.second : 0;
+      }
+      total = {total.first + first, total.second + second};
+    }
+    return {static_cast<A>(total.first), static_cast<A>(total.second)};
+  }
+
+  template <typename Loss>
+  PartnerSums<A> Softmax(const Loss& loss) const {
+    constexpr A kLowest = OnlineSoftmax<A>().max;
+    constexpr bool kWanted = Loss::HasExponent(kPositive);
+    A max = kLowest;
+    const int count = kWanted ? size : 0;
+    KEEL_SIMD(reduction(max : max))
+    for (int j = 0; j < count; ++j) {
+      const A exponent = loss.Exponent(kPositive, values[j]);
+      max = Max(max, times[j] > 0 ? exponent : kLowest);
+    }
+    const Two<A> sums = Sum([&](int j) {
+      return Two<A>{kWanted ? Exp(loss.Exponent(kPositive, values[j]) - max) : 0, 1};
+    });
+    return {.softmax = {max, sums.first}, .count = sums.second};
+  }
+
+  template <typename Loss>
+  Two<A> Terms(const Loss& loss, const Slopes<A>& slopes) const {
+    if constexpr (!Loss::HasTerms(kPositive)) return {};
+    return Sum([&](int j) { return loss.Terms(kPositive, values[j], slopes); });
+  }
+
+  // Replaces each similarity by its weight. Returns the sums of weight s, and of weight.
+  template <typename Slope>
+  Two<A> Weigh(Slope slope) const {
+    return Sum([&](int j) {
+      const A s = values[j], weight = slope(kPositive, s, j);
+      values[j] = times[j] > 0 ? times[j] * weight : 0;
+      return Two<A>{weight * s, weight};
+    });
+  }
+
+  A *values, *times;
+  int size;
+};
+
+template <typename A, typename Loss>
+HWY_NOINLINE HWY_FLATTEN void Row(const SimilarityBlock<A>& block, const Loss loss, int r,
+                                  A* scratch) {
+  const int anchor = block.anchors.begin + r, first = block.partners.begin,
+            size = block.partners.size();
+  const Partners<A, false> negatives{block.similarities + r * block.pitch, scratch, size};
+  Partners<A, true> positives{scratch + block.pitch, scratch + 2 * block.pitch, 0};
+  int* const places = reinterpret_cast<int*>(scratch + 3 * block.pitch);
+  A *const as_positive = positives.times, *const as_negative = negatives.times;
+  if (block.counts.data != nullptr) {
+    const int *p = block.counts.Row(true, r), *n = block.counts.Row(false, r);
+    KEEL_SIMD()
+    for (int j = 0; j < size; ++j) {
+      as_positive[j] = static_cast<A>(Loss::Times(true, p[j], n[j]));
+      as_negative[j] = static_cast<A>(Loss::Times(false, n[j], p[j]));
+    }
+  } else {
+    const int64_t *labels = block.data.labels + first, label = block.data.labels[anchor];
+    KEEL_SIMD()
+    for (int j = 0; j < size; ++j) {
+      as_positive[j] = labels[j] == label ? 1 : 0;
+      as_negative[j] = 1 - as_positive[j];
+    }
+    if (const int twin = block.sets.Twin(anchor); block.partners.Has(twin))
+      as_positive[twin - first] = as_negative[twin - first] = 0;
+  }
+  ForVectors<A>(size, [&](int64_t base, int count) HWY_ATTR {
+    if (hn::AllTrue(Tag<A>(), hn::Eq(LoadWide(as_positive + base, count), Splat<A>(0)))) return;
+    for (int j = static_cast<int>(base); j < base + count; ++j) {
+      const A times = as_positive[j];
+      positives.values[positives.size] = negatives.values[j];
+      positives.times[positives.size] = times;
+      places[positives.size] = j;
+      positives.size += times > 0;
+    }
+  });
+
+  AnchorSums<A> sums{positives.Softmax(loss), negatives.Softmax(loss)};
+  const Slopes<A> early = Loss::kTermsNeedSlopes ? loss.Conclude(sums).slopes : Slopes<A>{};
+  sums.positives.terms = positives.Terms(loss, early);
+  sums.negatives.terms = negatives.Terms(loss, early);
+  const Slopes<A> slopes = block.data.Conclude(loss, anchor, sums);
+  if (!block.weights) return;
+
+  const auto own = [&](bool positive, A s, int) {
+    const A slope = loss.Slope(positive, s, 0, slopes);
+    return slopes.active() ? slope : 0;
+  };
+  Two<A> p = {}, n = {};
+  if (!block.mutual) {
+    p = positives.Weigh(own);
+    n = negatives.Weigh(own);
+  } else if constexpr (std::is_same_v<Loss, InfoNce<A>>) {  // No other loss is symmetric.
+    const Slopes<A>* partners = block.data.slopes + first;
+    const auto both = [&](bool positive, A s, int j) {
+      const Slopes<A>& theirs = partners[positive ? places[j] : j];
+      const A slope = loss.Slope(positive, s, 0, {theirs.first, theirs.second});
+      return own(positive, s, j) + (theirs.active() ? slope : 0);
+    };
+    p = positives.Weigh(both);
+    n = negatives.Weigh(both);
+  }
+  for (int k = 0; k < positives.size; ++k) negatives.values[places[k]] += positives.values[k];
+  block.by_logit[r] = {p.first + n.first, p.second + n.second};
+}
+
+template <typename A>
+void RowsOf(const SimilarityBlock<A>& block, int begin, int end, A* scratch) {
+  WithSoftmaxLoss(block.settings, [&](const auto& loss) {
+    for (int r = begin; r < end; ++r) Row(block, loss, r, scratch);
+  });
+}
+
+}  // namespace keel::internal::pair_gather::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace keel::internal::pair_gather {
+
+template <typename A>
+void SimilarityRows(const SimilarityBlock<A>& block, int begin, int end, A* scratch) {
+  HWY_EXPORT_AND_DYNAMIC_DISPATCH_T(RowsOf<A>)(block, begin, end, scratch);
+}
+
+template void SimilarityRows(const SimilarityBlock<float>&, int, int, float*);
+template void SimilarityRows(const SimilarityBlock<double>&, int, int, double*);
+
+}  // namespace keel::internal::pair_gather
+#endif

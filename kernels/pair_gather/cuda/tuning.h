@@ -1,0 +1,28 @@
+// Launch sizes for the pair kernels. They follow from cache sizes and counts; none has been timed
+// on hardware.
+
+#ifndef KEEL_KERNELS_PAIR_GATHER_CUDA_TUNING_H_
+#define KEEL_KERNELS_PAIR_GATHER_CUDA_TUNING_H_
+
+#include "kernels/common/tuning.h"
+
+namespace keel::internal::pair_gather {
+
+struct Tuning {
+  int architecture;
+  // A row block's distances, and as many bytes again for its weights. Both together should stay in
+  // the L2 cache.
+  int row_block_bytes;
+  // A block of similarities, which must keep a large matrix product busy.
+  int similarity_bytes = 64 << 20;
+  // A product's depth, or a sweep's partners, are split until there are this many blocks.
+  int blocks_per_multiprocessor = 3;
+};
+
+inline constexpr Tuning kTunings[] = {
+    {.architecture = 80, .row_block_bytes = 16 << 20},
+    {.architecture = 75, .row_block_bytes = 8 << 20, .blocks_per_multiprocessor = 2}};
+
+}  // namespace keel::internal::pair_gather
+
+#endif  // KEEL_KERNELS_PAIR_GATHER_CUDA_TUNING_H_

@@ -1,0 +1,202 @@
+#include "kernels/pair_gather/internal/batch.h"
+
+#include <string>
+#include <type_traits>
+
+#include "absl/strings/str_cat.h"
+#include "kernels/common/layout.h"
+
+namespace keel::internal::pair_gather {
+
+namespace {
+
+static_assert(sizeof(Totals) == kPairTotalsSize * sizeof(double));
+
+// `detail` says whether there are references.
+std::string EmbeddingsHint(const Fault& fault) {
+  const char* what = fault.site.detail != 0 && fault.axis > 0 ? "references" : "embeddings";
+  return absl::StrCat("There are ", fault.site.limits[fault.axis], " ", what, ".",
+                      PartHint(fault, absl::StrCat("the ", what).c_str()));
+}
+
+std::string KeysHint(const Fault& fault) {
+  return absl::StrCat("There are ", fault.site.limits[0], " keys.",
+                      fault.site.rank < 0 ? PartHint(fault, "the keys") : "");
+}
+
+// By ListKind.
+constexpr FaultKind kLists[] = {
+    {"positive pairs", {"positive_anchors", "positives"}, EmbeddingsHint},
+    {"negative pairs", {"negative_anchors", "negatives"}, EmbeddingsHint},
+    {"triplets", {"anchors", "positives", "negatives"}, EmbeddingsHint}};
+constexpr FaultKind kTargets = {"targets", {"target"}, KeysHint};
+
+Span Within(Span set, AnchorRange range) {
+  return {set.begin + static_cast<int>(range.begin),
+          range.end < 0 ? set.end : set.begin + static_cast<int>(range.end)};
+}
+
+template <typename A>
+absl::Status FindTotalsAndGradient(Batch<A>& batch) {
+  const Problem& problem = batch.problem;
+  if (problem.in.totals.present() && !problem.wants_gradient()) return batch.Conclude(nullptr, 0);
+  return Dispatch(batch.op, [&]<typename Backend>(Backend backend) {
+    if constexpr (std::is_same_v<Backend, OnCuda> && std::is_same_v<A, float>) {
+      if (Fuses(backend, batch.op, problem)) return FusedLoss(backend, batch);
+    }
+    if (IsSoftmax(problem.kind)) return SimilarityLoss(batch);
+    return problem.listed() ? ListedLoss(batch) : DistanceLoss(batch);
+  });
+}
+
+}  // namespace
+
+template <typename A>
+CallersRows Batch<A>::RowsOf(const TensorView& first, const TensorView& second) const {
+  return {AsMatrix(first), sets.first.end, AsMatrix(second), sets.second,
+          static_cast<int>(problem.in.embeddings.shape[1])};
+}
+
+template <typename A>
+absl::Status Batch<A>::Prepare() {
+  const PairLossInputs& in = problem.in;
+  const auto& [first, second, third] = problem.values;
+  settings = {problem.kind,
+              {static_cast<A>(first), static_cast<A>(second), static_cast<A>(third)},
+              AsArray(problem.scale),
+              AsArray(problem.bias),
+              problem.all_terms,
+              problem.smooth,
+              problem.swap};
+  sets = {.first = {0, static_cast<int>(in.embeddings.shape[0])},
+          .references = in.ref_embeddings.present(),
+          .own_slot = static_cast<int>(problem.own_slot)};
+  sets.second.begin = sets.references ? RoundUp(sets.first.end, kSetAlignment) : 0;
+  sets.second.end = sets.second.begin + static_cast<int>(problem.references().shape[0]);
+  sets.size = RoundUp(sets.second.end, kSetAlignment);
+  anchors[0] = Within(sets.first, problem.anchors);
+  anchors[1] = Within(sets.second, problem.ref_anchors);
+  KEEL_ASSIGN_OR_RETURN(x, Prepared<A>::From(op, RowsOf(in.embeddings, in.ref_embeddings),
+                                             sets.size, problem.distance.normalize));
+  return absl::OkStatus();
+}
+
+template <typename A>
+absl::Status Batch<A>::Describe(bool in_16_bits) {
+  const PairLossInputs& in = problem.in;
+  const int width = x.unit.width;
+  centred = x.unit;
+  A* origin = nullptr;
+  if (in_16_bits) {
+    KEEL_ASSIGN_OR_RETURN(const TensorView rows,
+                          op.Scratch(in.embeddings.dtype, {int64_t{sets.size} * width}));
+    narrow = AsArray(rows);
+  } else if (problem.distance.metric != Metric::kDot && sets.second.size() > 0) {
+    KEEL_ASSIGN_OR_RETURN(centred, x.NewRows(op));
+    KEEL_ASSIGN_OR_RETURN(origin, op.Scratch<A>(width));
+    KEEL_RETURN_IF_ERROR(RunStep(op, FindOrigin<A>{x.unit, sets.second, origin}, width));
+  }
+  data.targets = HasTargets(problem.kind);
+  KEEL_ASSIGN_OR_RETURN(data.labels, op.Scratch<int64_t>(sets.size));
+  KEEL_ASSIGN_OR_RETURN(data.squares, op.Scratch<A>(sets.size));
+  KEEL_ASSIGN_OR_RETURN(data.factors, op.Scratch<A>(sets.size));
+  KEEL_ASSIGN_OR_RETURN(data.slopes, op.Scratch<Slopes<A>>(sets.size));
+  KEEL_ASSIGN_OR_RETURN(data.totals, op.Scratch<Totals>(sets.size));
+  const Span active = problem.kind != LossKind::kContrastive ? Span{}
+                      : sets.same()                          ? sets.first
+                                                             : anchors[0];
+  const FaultSink faults = op.Faults({&kTargets, sets.first.size(), {sets.second.size()}});
+  return RunStep(op,
+                 DescribeRows<A>{sets, RowsOf(in.embeddings, in.ref_embeddings), AsArray(in.labels),
+                                 AsArray(in.ref_labels), faults, x.unit, centred, origin, narrow,
+                                 active, data},
+                 sets.size, width);
+}
+
+template <typename A>
+absl::StatusOr<Indices> Batch<A>::List(ListKind kind, std::initializer_list<TensorView> lists) {
+  return MakeIndices(op, lists,
+                     {.kind = &kLists[static_cast<int>(kind)],
+                      .limits = {sets.first.size(), sets.second.size(), sets.second.size()},
+                      .detail = sets.references});
+}
+
+template <typename A>
+absl::StatusOr<Rows<A>> Batch<A>::StartGradient() {
+  KEEL_ASSIGN_OR_RETURN(const Rows<A> rows, x.NewRows(op));
+  KEEL_RETURN_IF_ERROR(op.Zero(rows.data, x.rows * rows.width * sizeof(A)));
+  gradient[0] = x.Whole(rows);
+  return rows;
+}
+
+template <typename A>
+absl::Status Batch<A>::Conclude(const Totals* partials, int64_t count) {
+  KEEL_ASSIGN_OR_RETURN(const TensorView given, DenseInput(op, problem.in.totals, DType::kF64));
+  const TensorView& wanted = problem.out.totals;
+  KEEL_ASSIGN_OR_RETURN(const TensorView totals, wanted.present() && wanted.dense()
+                                                     ? wanted
+                                                     : op.Scratch(DType::kF64, {kPairTotalsSize}));
+  KEEL_ASSIGN_OR_RETURN(poison, op.Scratch<A>(1));
+  const pair_gather::Conclude<A> step{given.present() ? given.as<Totals>() : partials,
+                                      given.present() ? 1 : count,
+                                      x.poison,
+                                      x.rows,
+                                      bad_index,
+                                      by_logit,
+                                      problem.wants_logit_gradient() ? logit_parts : 0,
+                                      totals.as<Totals>(),
+                                      poison,
+                                      AsArray(problem.in.grad_loss),
+                                      AsArray(problem.out.loss),
+                                      AsArray(problem.grad_scale),
+                                      AsArray(problem.grad_bias),
+                                      AsArray(problem.count)};
+  KEEL_RETURN_IF_ERROR(RunStep(op, step, 1, kBlockTeamElements, Widest::kBlock));
+  settings.totals = step.total;
+  return Convert(op, wanted, totals);
+}
+
+template <typename A>
+absl::Status Batch<A>::WriteGradients() {
+  const PairLossOutputs& out = problem.out;
+  if (!out.grad_embeddings.present() && !out.grad_ref_embeddings.present()) return absl::OkStatus();
+  Denormalize<A> step =
+      x.Backward(gradient[0], RowsOf(out.grad_embeddings, out.grad_ref_embeddings));
+  step.gradient[1] = gradient[1];
+  step.upstream = AsArray(problem.in.grad_loss);
+  step.mean_of =
+      problem.kind == LossKind::kContrastive || problem.count.present() ? nullptr : settings.totals;
+  step.poison = poison;
+  step.scaled = HasScale(problem.kind);
+  step.loss = settings;
+  step.divisors = gradient_has_factors ? data.factors : nullptr;
+  return RunStep(op, step, (out.grad_ref_embeddings.present() ? sets.second : sets.first).end,
+                 x.unit.width);
+}
+
+template struct Batch<float>;
+template struct Batch<double>;
+
+absl::Status ComputeLoss(Operation& op, const Problem& problem) {
+  return WithAccumulator(problem.in.embeddings.dtype, [&]<typename A>(A) {
+    Batch<A> batch{op, problem};
+    KEEL_RETURN_IF_ERROR(batch.Prepare());
+    KEEL_RETURN_IF_ERROR(FindTotalsAndGradient(batch));
+    return batch.WriteGradients();
+  });
+}
+
+absl::Status Divide(Operation& op, const TensorView& to, const TensorView& from,
+                    const TensorView& count, const TensorView& upstream) {
+  if (to.size() == 0) return absl::OkStatus();
+  const TensorView matrix = to.rank() == 0 ? TensorView(to.data, to.dtype, {1, 1}, to.device) : to;
+  return WithAccumulator(from.dtype, [&]<typename A>(A) {
+    const auto columns = static_cast<int>(matrix.shape[1]);
+    return RunStep(
+        op,
+        DivideByCount<A>{from.as<A>(), count.as<A>(), columns, AsArray(upstream), AsMatrix(matrix)},
+        matrix.shape[0], columns);
+  });
+}
+
+}  // namespace keel::internal::pair_gather

@@ -1,0 +1,67 @@
+// A call of any pair loss, its validation, and its computation. Sharded losses use these too.
+
+#ifndef KEEL_KERNELS_PAIR_GATHER_INTERNAL_PROBLEM_H_
+#define KEEL_KERNELS_PAIR_GATHER_INTERNAL_PROBLEM_H_
+
+#include <cstdint>
+
+#include "absl/status/status.h"
+#include "guards/operation.h"
+#include "kernels/pair_gather/losses/all.h"
+#include "kernels/pair_gather/pair_losses.h"
+#include "kernels/pair_gather/softmax_losses.h"
+
+namespace keel::internal::pair_gather {
+
+struct Problem {
+  bool has_pairs() const {
+    const auto& [a1, p, a2, n] = in.pairs;
+    return a1.present() || p.present() || a2.present() || n.present();
+  }
+  bool has_triplets() const {
+    const auto& [a, p, n] = in.triplets;
+    return a.present() || p.present() || n.present();
+  }
+  bool listed() const { return has_pairs() || has_triplets(); }
+  bool wants_logit_gradient() const { return grad_scale.present() || grad_bias.present(); }
+  bool wants_gradient() const {
+    return out.grad_embeddings.present() || out.grad_ref_embeddings.present() ||
+           wants_logit_gradient();
+  }
+  const TensorView& references() const {
+    return in.ref_embeddings.present() ? in.ref_embeddings : in.embeddings;
+  }
+
+  LossKind kind;
+  PairLossInputs in;
+  PairLossOutputs out;
+  double values[3] = {};  // As in LossSettings.
+  DistanceOptions distance;
+  AnchorRange anchors;
+  int64_t own_slot = -1;
+  bool all_terms = false, swap = false, smooth = false;
+
+  AnchorRange ref_anchors = {0, 0};  // The references that are anchors too, in a symmetric loss.
+  TensorView scale, bias, grad_scale, grad_bias;
+  // If given, it gets the number of terms, and the other outputs are those of their sum.
+  TensorView count;
+};
+
+Problem SoftmaxProblem(const SoftmaxLoss& loss, const SoftmaxLossInputs& inputs,
+                       const SoftmaxLossOutputs& outputs, const SoftmaxLossOptions& options);
+const char* NameOf(const SoftmaxLoss& loss);
+absl::Status CheckOptions(const Operation& op, const SoftmaxLoss& loss);
+
+// For a `shard`, what depends on the other ranks' rows is left unchecked.
+absl::Status Validate(const Operation& op, const Problem& problem, bool shard = false);
+
+absl::Status ComputeLoss(Operation& op, const Problem& problem);
+
+// to = from upstream / count, or 0 if that is 0. `from` is dense, and a scalar or a matrix like
+// `to`.
+absl::Status Divide(Operation& op, const TensorView& to, const TensorView& from,
+                    const TensorView& count, const TensorView& upstream);
+
+}  // namespace keel::internal::pair_gather
+
+#endif  // KEEL_KERNELS_PAIR_GATHER_INTERNAL_PROBLEM_H_

@@ -1,0 +1,26 @@
+// lse_{P+N}(scale s) - scale s_p for each positive. A query has one; a key, as an anchor of the
+// symmetric loss, has the queries that name it.
+
+#ifndef KEEL_KERNELS_PAIR_GATHER_LOSSES_INFO_NCE_H_
+#define KEEL_KERNELS_PAIR_GATHER_LOSSES_INFO_NCE_H_
+
+#include "kernels/pair_gather/losses/supcon.h"
+
+namespace keel::internal::pair_gather {
+
+template <typename A>
+struct InfoNce : SupCon<A> {
+  using SupCon<A>::SupCon;
+
+  KEEL_HOST_DEVICE Conclusion<A> Conclude(AnchorSums<A> sums) const {
+    auto& [p, n] = sums;
+    if (p.count == 0) return Conclusion<A>::None();
+    n.softmax.Merge(p.softmax);
+    const A lse = n.softmax.LogSumExp();
+    return Conclusion<A>::Of(p.count * lse - p.terms.first, p.count, {lse - std::log(p.count), 1});
+  }
+};
+
+}  // namespace keel::internal::pair_gather
+
+#endif  // KEEL_KERNELS_PAIR_GATHER_LOSSES_INFO_NCE_H_

@@ -1,0 +1,275 @@
+#include "kernels/pair_gather/softmax_losses.h"
+
+#include <cmath>
+#include <numeric>
+
+#include "absl/strings/str_cat.h"
+#include "gmock/gmock.h"
+#include "gtest/gtest.h"
+#include "kernels/pair_gather/tests/two_sets.h"
+
+namespace keel::testing {
+namespace {
+
+using ::testing::Each;
+using ::testing::IsNan;
+using enum DType;
+
+KEEL_DEVICE_SUITE(SoftmaxLossTest);
+
+struct Kind {
+  bool targets() const { return loss.index() >= 4; }
+  bool scaled() const { return loss.index() < 2 || targets(); }
+
+  SoftmaxLoss loss;
+  reference::PairLossCase definition;
+  double gain;  // The most that an exponent moves for each unit of similarity.
+};
+
+const Kind kKinds[] = {{NtXent{0.125}, {"ntxent", {8}}, 8},
+                       {SupCon{0.0625}, {"supcon", {16}}, 16},
+                       {MultiSimilarity{}, {"multi_similarity", {2, 50, 0.5}}, 50},
+                       {Circle{0.25, 32}, {"circle", {0.25, 32}}, 128},
+                       {InfoNce{12}, {"info_nce", {12}}, 12},
+                       {InfoNce{12, true}, {"info_nce", {12}}, 12},
+                       {SigLip{10, -3}, {"siglip", {10, -3}}, 10}};
+
+enum class Given : uint8_t { kLabels, kPairs, kTriplets };
+
+// Sets the labels or lists of `in`, and the same pairs in `c`.
+void ChoosePairs(Workbench& b, Random& random, const Kind& kind, Given given, TwoSets& t,
+                 SoftmaxLossInputs& in, reference::PairLossCase& c) {
+  if (kind.targets()) {
+    const bool diagonal = t.ref_rows >= t.rows && random.Coin();
+    t.labels = random.Below(t.size(), std::max<int64_t>(t.ref_rows, 1));
+    std::iota(t.labels.begin() + t.rows, t.labels.end(), 0);
+    if (diagonal) std::iota(t.labels.begin(), t.labels.begin() + t.rows, 0);
+    if (!diagonal) in.labels = t.First(b.PutIndices(t.labels, kI32));
+  } else if (given == Given::kLabels) {
+    const TensorView labels = b.PutIndices(t.labels, kI64, t.layout);
+    in.labels = t.First(labels);
+    in.ref_labels = t.Second(labels);
+  } else {
+    const int64_t count = t.rows * t.partners() == 0 ? 0 : random.Between(0, 4 * t.rows);
+    c.positives = {t.Listed(random, count, false), t.Listed(random, count, true)};
+    c.negatives = {given == Given::kPairs ? t.Listed(random, count, false) : c.positives[0],
+                   t.Listed(random, count, true)};
+    const PairLists lists{t.PutList(b, c.positives[0], false), t.PutList(b, c.positives[1], true),
+                          t.PutList(b, c.negatives[0], false), t.PutList(b, c.negatives[1], true)};
+    if (given == Given::kPairs) in.pairs = lists;
+    if (given == Given::kTriplets)
+      in.triplets = {lists.positive_anchors, lists.positives, lists.negatives};
+    return;
+  }
+  c.positives = t.Pairs(true);
+  c.negatives = t.Pairs(false);
+  if (!kind.targets() || kind.loss.index() != 4 || !std::get<InfoNce>(kind.loss).symmetric) return;
+  for (reference::Pairs* pairs : {&c.positives, &c.negatives}) {
+    const reference::Pairs forward = *pairs;
+    for (int side = 0; side < 2; ++side)
+      std::ranges::copy(forward[1 - side], std::back_inserter((*pairs)[side]));
+  }
+}
+
+void Check(Device device, Random& random, const Kind& kind, TwoSets t, Given given = Given::kLabels,
+           bool normalize = true) {
+  SCOPED_TRACE(absl::StrCat(kind.definition.loss, " ", Name(t.dtype), " N ", t.rows, " M ",
+                            t.ref_rows, " D ", t.width, " given ", given));
+  Workbench b(device);
+  const DType wide = AccumulatorOf(t.dtype);
+  const TensorView all = b.Put(t.dtype, {t.size(), t.width}, t.values, t.layout);
+  SoftmaxLossInputs in{.embeddings = t.First(all), .ref_embeddings = t.Second(all)};
+  reference::PairLossCase c = kind.definition;
+  ChoosePairs(b, random, kind, given, t, in, c);
+  reference::Embeddings x(t.values, t.width, "dot", normalize);
+  const reference::PairLossResult want = reference::PairLoss(c, x);
+  Values want_grad = x.Gradient();
+  for (double& value : want_grad) value *= -2;
+
+  // A similarity is good to a few roundings, and each moves an exponent by `gain` of them. That is
+  // the relative error of the weights, also of those that nearly cancel. No row is under 1/4 long.
+  const double gain = kind.gain * (normalize ? 1 : 4), loss_scale = std::abs(want.loss) + gain;
+  const double weights = 2 * (want.heaviest_row + kind.gain / static_cast<double>(t.rows + 1));
+  const bool rounded_weights = device.is_cuda() && t.dtype == kBF16 && t.width > 256;
+  const double relative = 1 + gain / 8 + (rounded_weights ? 0x1p-8 / (32 * 0x1p-24) : 0);
+  const SoftmaxLossOptions options{normalize, t.own_slot};
+  const TensorView alone = b.Out(t.dtype, {});
+  ASSERT_OK(SoftmaxPairLoss(b.ctx(), kind.loss, in, {alone}, options));
+  EXPECT_TRUE(Close(b.Get(alone), {want.loss}, t.dtype, loss_scale));
+
+  // A learnt scale takes the place of the option.
+  SoftmaxLoss loss = kind.loss;
+  if (auto* sup_con = std::get_if<SupCon>(&loss)) sup_con->temperature = 1;
+  if (auto* sig_lip = std::get_if<SigLip>(&loss)) *sig_lip = {};
+  const TwoGradients gradients(b, t, random.Coin() ? t.dtype : wide);
+  SoftmaxLossOutputs out{b.Out(wide, {}), gradients.first, gradients.second};
+  in.grad_loss = b.Put(t.dtype, {}, {-2});
+  if (kind.scaled())
+    std::tie(in.scale, out.grad_scale) =
+        std::pair(b.Put(t.dtype, {}, {c.options[0]}), b.Out(wide, {}));
+  if (c.loss == "siglip")
+    std::tie(in.bias, out.grad_bias) = std::pair(b.Put(wide, {}, {c.options[1]}), b.Out(wide, {}));
+  ASSERT_OK(SoftmaxPairLoss(b.ctx(), loss, in, out, options));
+  EXPECT_TRUE(Close(b.Get(out.loss), {want.loss}, wide, loss_scale));
+  EXPECT_TRUE(Close(gradients.Get(b), want_grad, gradients.first.dtype, weights * relative));
+  for (const auto& [got, slope] :
+       {std::pair(out.grad_scale, want.by_scale), std::pair(out.grad_bias, want.by_bias)}) {
+    if (!got.present()) continue;
+    EXPECT_TRUE(Close(b.Get(got), {-2 * slope}, wide, loss_scale));
+  }
+
+  // One gradient alone is the same.
+  const TensorView only =
+      t.has_references() ? b.Out(gradients.second.dtype, gradients.second.shape) : TensorView();
+  if (only.present()) {
+    ASSERT_OK(SoftmaxPairLoss(b.ctx(), loss, in, {.grad_ref_embeddings = only}, options));
+    EXPECT_TRUE(Close(b.Get(only), Values(want_grad.begin() + t.rows * t.width, want_grad.end()),
+                      only.dtype, weights * relative));
+  }
+}
+
+TEST_P(SoftmaxLossTest, RandomLossesMatchTheDefinitions) {
+  for (int seed = 0; seed < Rounds(420, 70) && !HasFailure(); ++seed) {
+    SCOPED_TRACE(absl::StrCat("seed ", seed));
+    Random random(seed);
+    const Kind& kind = kKinds[seed % 7];
+    const int64_t most = random.Pick({5, 20, 90}),
+                  rows = seed < 14 ? seed / 7 : random.Between(2, most);
+    TwoSets t(random, random.Pick(kFloats), rows,
+              kind.targets() || random.Coin() ? random.Between(kind.targets(), most) : -1,
+              random.Between(2, random.Pick({5, 40, 70})));
+    const Given given = kind.targets() || random.Coin()
+                            ? Given::kLabels
+                            : random.Pick({Given::kPairs, Given::kTriplets});
+    if (!kind.targets() && given == Given::kLabels && t.ref_rows >= std::max<int64_t>(rows, 1) &&
+        random.Coin())
+      t.own_slot = random.Between(0, t.ref_rows - 1);
+    Check(device(), random, kind, t, given, !kind.targets() || random.Coin());
+  }
+}
+
+// On a GPU: two blocks for a row's gradient, and then the matrix products.
+TEST_P(SoftmaxLossTest, RandomWideRows) {
+  Random random(1);
+  for (const int64_t width : {170, 256, 300}) {
+    for (const DType dtype : {kF32, kF16, kBF16}) {
+      const Kind& kind = kKinds[width == 256 ? 0 : 5];
+      Check(device(), random, kind, TwoSets(random, dtype, 20, kind.targets() ? 37 : -1, width));
+    }
+  }
+}
+
+// Several blocks on the CPU. On a GPU, many tiles of partners.
+TEST_P(SoftmaxLossTest, ManyPartners) {
+  Random random(1);
+  Check(device(), random, kKinds[0], TwoSets(random, kBF16, 3, 1500, 4));
+  if (device().is_cuda()) return;
+  Check(device(), random, kKinds[5], TwoSets(random, kF64, 200, 5300, 2));
+  Check(device(), random, kKinds[1], TwoSets(random, kF64, 300, 16000, 2), Given::kPairs);
+}
+
+TEST_P(SoftmaxLossTest, WorkedCases) {
+  const auto value = [&](const SoftmaxLoss& loss, const SoftmaxLossInputs& in) {
+    const TensorView out = bench->Out(kF32, {});
+    EXPECT_OK(SoftmaxPairLoss(ctx(), loss, in, {out}));
+    return bench->Scalar(out);
+  };
+  const TensorView x = bench->Put(kF32, {4, 2}, {1, 0, 0.6F, 0.8F, 0, 1, -1, 0});
+  const auto four = [&](const Integers& labels) {
+    const SoftmaxLossInputs in{x, bench->PutIndices(labels)};
+    return Values{value(NtXent{}, in), value(SupCon{}, in), value(MultiSimilarity{}, in),
+                  value(Circle{}, in)};
+  };
+  EXPECT_TRUE(Within(four({0, 0, 1, 1}), {3.585490, 2.533149, 0.627850, 53.146574}, 3e-5));
+  EXPECT_TRUE(Within(four({7, 7, 7, 7}), {0, 5.866482, 1.383969, 0}, 3e-6));
+  EXPECT_TRUE(Within(four({0, 1, 2, 3}), {0, 0, 0.175034, 0}, 3e-6));
+  const TensorView one = x.Slice(0, 0, 1);
+  EXPECT_NEAR(
+      value(NtXent{0.01}, {one, bench->PutIndices({0}), bench->Put(kF32, {2, 2}, {-1, 0, 1, 0}),
+                           bench->PutIndices({0, 1})}),
+      200, 1e-4);
+  const SoftmaxLossInputs clip{.embeddings = x.Slice(0, 0, 3, 2),
+                               .ref_embeddings = x.Slice(0, 1, 3)};
+  EXPECT_TRUE(
+      Within({value(InfoNce{10}, clip), value(InfoNce{10, true}, clip), value(SigLip{}, clip)},
+             {0.064702, 0.564094, 2.419135}, 3e-6));
+}
+
+TEST_P(SoftmaxLossTest, ABadTargetIsReportedAndLeftOut) {
+  const TensorView all = bench->Put(kF32, {7, 4}, Random(1).Normal(28)), keys = all.Slice(0, 3, 7),
+                   targets = bench->PutIndices({2, 0, 4});
+  for (const SoftmaxLoss& loss : {SoftmaxLoss(InfoNce{}), SoftmaxLoss(SigLip{})}) {
+    const auto run = [&](int64_t rows) {
+      const SoftmaxLossOutputs out{bench->Out(kF32, {}), {}, bench->Out(kF32, keys.shape)};
+      EXPECT_OK(SoftmaxPairLoss(ctx(), loss,
+                                {all.Slice(0, 0, rows), targets.Slice(0, 0, rows), keys}, out));
+      return std::pair(bench->Scalar(out.loss), bench->Get(out.grad_ref_embeddings));
+    };
+    const auto good = run(2), bad = run(3);
+    EXPECT_TRUE(Faults(ctx().Synchronize(), {"target[2] = 4 is outside [0, 4). 1 of 3", "4 keys"}));
+    EXPECT_THAT(bad.first, IsNan());
+    EXPECT_EQ(bad.second, good.second);
+    ctx().SetFaultPolicy({.skip = true});
+    EXPECT_EQ(run(3), good);
+    EXPECT_TRUE(Faults(ctx().Synchronize(), {"target[2] = 4"}));
+    ctx().SetFaultPolicy({});
+  }
+}
+
+TEST_P(SoftmaxLossTest, ABadListedIndexIsReportedAndLeftOut) {
+  const TensorView x = bench->Put(kF32, {5, 4}, Random(1).Normal(20));
+  const auto run = [&](const Integers& negatives) {
+    const TensorView zeros = bench->PutIndices(Integers(negatives.size(), 0));
+    const SoftmaxLossOutputs out{bench->Out(kF32, {}), bench->Out(kF32, {2, 4})};
+    EXPECT_OK(SoftmaxPairLoss(ctx(), NtXent{},
+                              {.embeddings = x.Slice(0, 0, 2),
+                               .ref_embeddings = x.Slice(0, 2, 5),
+                               .triplets = {zeros, zeros, bench->PutIndices(negatives)}},
+                              out));
+    return std::pair(bench->Scalar(out.loss), bench->Get(out.grad_embeddings));
+  };
+  const auto good = run({2}), bad = run({2, 3});
+  EXPECT_TRUE(Faults(ctx().Synchronize(),
+                     {"ntxent_loss", "negatives[1] = 3 is outside [0, 3)", "3 references"}));
+  EXPECT_THAT(bad.first, IsNan());
+  EXPECT_EQ(bad.second, good.second);
+}
+
+TEST_P(SoftmaxLossTest, ANonFiniteEmbeddingMakesEverythingNaN) {
+  const TensorView good = bench->Put(kF32, {2, 2}, {1, 0, 0, 1}),
+                   labels = bench->PutIndices({0, 1});
+  for (const Kind& kind : kKinds) {
+    const SoftmaxLossOutputs out{bench->Out(kF32, {}), bench->Out(kF32, {2, 2})};
+    ASSERT_OK(SoftmaxPairLoss(ctx(), kind.loss,
+                              {good, labels, bench->Put(kF32, {2, 2}, {1, 0, INFINITY, 1}),
+                               kind.targets() ? TensorView() : labels},
+                              out));
+    EXPECT_THAT(bench->Scalar(out.loss), IsNan());
+    EXPECT_THAT(bench->Get(out.grad_embeddings), Each(IsNan()));
+  }
+}
+
+TEST_P(SoftmaxLossTest, WrongArgumentsAreNamedAndNothingIsWritten) {
+  const TensorView x = bench->Put(kF32, {2, 2}, Values(4)), y = bench->PutIndices({0, 1}),
+                   loss = bench->Out(kF32, {}), one = bench->Put(kF32, {}, {1});
+  const auto run = [&](const SoftmaxLoss& kind, const SoftmaxLossInputs& in,
+                       int64_t own_slot = -1) {
+    return SoftmaxPairLoss(ctx(), kind, in, {loss}, {.own_slot = own_slot});
+  };
+  EXPECT_TRUE(Refuses(run(SupCon{0}, {x, y}),
+                      {"supcon_loss", "temperature is 0; expected a finite positive"}));
+  EXPECT_TRUE(Refuses(run(Circle{NAN}, {x, y}), {"margin is nan"}));
+  EXPECT_TRUE(Refuses(run(InfoNce{}, {x}), {"keys is missing"}));
+  EXPECT_TRUE(Refuses(run(InfoNce{}, {x, {}, x.Slice(0, 0, 1)}), {"2 queries and 1 keys"}));
+  EXPECT_TRUE(Refuses(run(SigLip{}, {x, {}, x.Slice(1, 0, 1)}),
+                      {"keys has shape [2, 1]; expected [*, 2]"}));
+  EXPECT_TRUE(Refuses(run(NtXent{}, {x, y, x}), {"ref_labels is missing"}));
+  EXPECT_TRUE(Refuses(run(NtXent{}, {x, y, {}, y}), {"no references"}));
+  EXPECT_TRUE(Refuses(run(NtXent{}, {x, y, x, y}, 2), {"own_slot is 2"}));
+  EXPECT_TRUE(
+      Refuses(run(Circle{}, {.embeddings = x, .labels = y, .scale = one}), {"does not have"}));
+  EXPECT_TRUE(bench->Untouched(loss));
+}
+
+}  // namespace
+}  // namespace keel::testing

@@ -1,0 +1,216 @@
+"""Pair losses over the global batch."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from keel import (
+    _pair_loss_op,
+    _pair_losses,
+    _ready,
+    _softmax_losses,
+)
+from keel._arguments import loss_dtype
+from keel._operator import eager
+from keel._options import Number
+from keel._ranks import Ranks, final
+
+
+class _PairLoss(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, ranks: Ranks, *arguments: Any) -> tuple[Tensor, Tensor]:
+        loss, totals, *grads = _pair_loss_op.compute(ranks.begin(), *arguments)
+        ctx.save_for_backward(*grads)
+        ctx.sources = arguments[
+            :4
+        ]  # Only for their place in the graph, so their values may change.
+        ctx.mark_non_differentiable(totals)
+        ctx.ranks = ranks
+        return loss, totals
+
+    @staticmethod
+    @eager
+    def backward(ctx: Any, upstream: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        saved, grads = ctx.saved_tensors, [None] * len(ctx.needs_input_grad)
+        # A rank's rows are its alone. A scale or a bias is every rank's, and has its whole
+        # gradient.
+        factors = [ctx.ranks.sum(upstream, saved[0].dtype)] * 2 + [upstream] * 2
+        for i, source in enumerate(ctx.sources):
+            if ctx.needs_input_grad[1 + i]:
+                grads[1 + i] = final("pair loss", saved[i] * factors[i], source, upstream)
+        return tuple(grads)
+
+
+@eager
+def _pair_loss(
+    describe: Callable[[], _pair_loss_op.Loss],
+    group: Any,
+    embeddings: Tensor,
+    labels: Tensor | None,
+    ref_emb: Tensor | None = None,
+    ref_labels: Tensor | None = None,
+) -> Tensor:
+    with Ranks(group) as ranks:
+        embeddings, loss = ranks.take_shard("embeddings", embeddings), describe()
+        others = {"labels": labels, "ref_emb": ref_emb, "ref_labels": ref_labels}
+        inputs = _pair_loss_op.prepare(
+            loss, embeddings, *(ranks.take_any(*each) for each in others.items())
+        )
+        dtype, needed = loss_dtype(inputs.embeddings), _ready.wanted(*inputs[:4])
+        value, totals = _PairLoss.apply(ranks, *inputs, dtype, needed, *loss.options)
+    return _pair_loss_op.with_margins(value, totals, loss)
+
+
+def contrastive_loss(
+    embeddings: Tensor,
+    labels: Tensor,
+    *,
+    group: Any = None,
+    pos_margin: Number = 0.0,
+    neg_margin: Number = 1.0,
+    metric: str = "l2",
+    normalize: bool = True,
+    reduction: str = "nonzero_mean",
+) -> Tensor:
+    """`keel.contrastive_loss` of the global batch. Each rank computes only its own anchors."""
+    return _pair_loss(
+        partial(_pair_losses.contrastive, pos_margin, neg_margin, metric, normalize, reduction),
+        group,
+        embeddings,
+        labels,
+    )
+
+
+def triplet_margin_loss(
+    embeddings: Tensor,
+    labels: Tensor,
+    *,
+    group: Any = None,
+    margin: Number = 0.05,
+    metric: str = "l2",
+    normalize: bool = True,
+    mining: str = "all",
+    reduction: str = "nonzero_mean",
+    swap: bool = False,
+    smooth_loss: bool = False,
+) -> Tensor:
+    """`keel.triplet_margin_loss` of the global batch. `swap` needs mining "batch_hard"."""
+    return _pair_loss(
+        partial(
+            _pair_losses.triplet, margin, metric, normalize, mining, reduction, swap, smooth_loss
+        ),
+        group,
+        embeddings,
+        labels,
+    )
+
+
+def info_nce(
+    query: Tensor,
+    keys: Tensor,
+    target: Tensor | None = None,
+    *,
+    group: Any = None,
+    scale: Number = 20.0,
+    symmetric: bool = False,
+    normalize: bool = True,
+) -> Tensor:
+    """`keel.info_nce` of the global batch, in four collectives with its backward pass.
+
+    `target` indexes all ranks' keys, in rank order. Without it, a query's key is the one of its
+    index on its own rank, and that rank's further keys are hard negatives for all.
+    """
+    return _pair_loss(
+        partial(_softmax_losses.nce, scale, symmetric, normalize), group, query, target, keys
+    )
+
+
+def siglip_loss(
+    query: Tensor,
+    keys: Tensor,
+    *,
+    group: Any = None,
+    scale: Number = 10.0,
+    bias: Number = -10.0,
+    normalize: bool = True,
+) -> Tensor:
+    """`keel.siglip_loss` of the global batch. Each rank computes only its own anchors."""
+    return _pair_loss(
+        partial(_softmax_losses.siglip, scale, bias, normalize), group, query, None, keys
+    )
+
+
+def ntxent_loss(
+    embeddings: Tensor,
+    labels: Tensor,
+    *,
+    group: Any = None,
+    temperature: Number = 0.07,
+    ref_emb: Tensor | None = None,
+    ref_labels: Tensor | None = None,
+) -> Tensor:
+    """`keel.ntxent_loss` of the global batch. Each rank computes only its own anchors."""
+    return _pair_loss(
+        partial(_softmax_losses.ntxent, temperature), group, embeddings, labels, ref_emb, ref_labels
+    )
+
+
+def supcon_loss(
+    embeddings: Tensor,
+    labels: Tensor,
+    *,
+    group: Any = None,
+    temperature: Number = 0.1,
+    ref_emb: Tensor | None = None,
+    ref_labels: Tensor | None = None,
+) -> Tensor:
+    """`keel.supcon_loss` of the global batch. Each rank computes only its own anchors."""
+    return _pair_loss(
+        partial(_softmax_losses.supcon, temperature), group, embeddings, labels, ref_emb, ref_labels
+    )
+
+
+def multi_similarity_loss(
+    embeddings: Tensor,
+    labels: Tensor,
+    *,
+    group: Any = None,
+    alpha: float = 2.0,
+    beta: float = 50.0,
+    base: float = 0.5,
+    ref_emb: Tensor | None = None,
+    ref_labels: Tensor | None = None,
+) -> Tensor:
+    """`keel.multi_similarity_loss` of the global batch. Each rank computes only its own anchors."""
+    return _pair_loss(
+        partial(_softmax_losses.multi_similarity, alpha, beta, base),
+        group,
+        embeddings,
+        labels,
+        ref_emb,
+        ref_labels,
+    )
+
+
+def circle_loss(
+    embeddings: Tensor,
+    labels: Tensor,
+    *,
+    group: Any = None,
+    margin: float = 0.4,
+    gamma: float = 80.0,
+    ref_emb: Tensor | None = None,
+    ref_labels: Tensor | None = None,
+) -> Tensor:
+    """`keel.circle_loss` of the global batch. Each rank computes only its own anchors."""
+    return _pair_loss(
+        partial(_softmax_losses.circle, margin, gamma),
+        group,
+        embeddings,
+        labels,
+        ref_emb,
+        ref_labels,
+    )

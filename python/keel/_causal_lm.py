@@ -17,19 +17,31 @@ from keel import _head, _options
 Model = TypeVar("Model", bound=nn.Module)
 
 
-class _Step(threading.local):
-    """DataParallel's replicas share hooks, and run in threads of their own."""
+class _Step:
+    """What one call's hooks tell each other."""
 
-    fused = False
-    layer: tuple[Tensor, Tensor, Tensor | None] | None = None
+    def __init__(self) -> None:
+        self.fused = False
+        self.layer: tuple[Tensor, Tensor, Tensor | None] | None = None
 
 
-_step = _Step()
+class _Thread(threading.local):
+    """DataParallel's replicas share hooks, and run in threads of their own.
+
+    The step is an object of its own, since torch.compile loses writes to a thread-local.
+    """
+
+    def __init__(self) -> None:
+        self.step = _Step()
+
+
+_thread = _Thread()
 
 
 def _refuse(model: nn.Module, reason: str) -> NoReturn:
     raise ValueError(
-        f"Keel cannot match the head of this {type(model).__name__}: {reason}. Use keel.linear_cross_entropy on its hidden states."
+        f"Keel cannot match the head of this {type(model).__name__}: {reason}. "
+        "Use keel.linear_cross_entropy on its hidden states."
     )
 
 
@@ -88,35 +100,46 @@ def _probe(model: Any) -> tuple[float, float | None]:
 
 
 def _take_input(head: nn.Linear, arguments: tuple[Tensor, ...]) -> tuple[Tensor] | None:
-    if not _step.fused:
+    if not _thread.step.fused:
         return None
-    _step.layer = (arguments[0].to(head.weight.device), head.weight, head.bias)
+    _thread.step.layer = (arguments[0].to(head.weight.device), head.weight, head.bias)
     return (arguments[0][..., :0, :],)
+
+
+def _hook_last(head: nn.Linear) -> None:
+    """Other hooks may change the head's input or its weight, so they run first."""
+    hooks = head._forward_pre_hooks
+    if hooks and list(hooks.values())[-1] is _take_input:
+        return
+    for key in [key for key, hook in hooks.items() if hook is _take_input]:
+        del hooks[key]
+    head.register_forward_pre_hook(_take_input)
 
 
 def _before(model: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
     given = dict(zip(model.loss_function.parameters, arguments, strict=False)) | keywords
-    _step.layer = None
-    _step.fused = model.training and torch.is_grad_enabled() and given.get("labels") is not None
-    # Resizing the vocabulary, or adding an adapter, may have replaced the head.
-    if _step.fused and _take_input not in (head := _plain_head(model))._forward_pre_hooks.values():
-        head.register_forward_pre_hook(_take_input)
+    step = _thread.step
+    step.layer = None
+    step.fused = model.training and torch.is_grad_enabled() and given.get("labels") is not None
+    if step.fused:  # Resizing the vocabulary, or adding an adapter, may have replaced the head.
+        _hook_last(_plain_head(model))
 
 
 def _after(model: nn.Module, arguments: object, output: Any) -> Any:
     """An empty tensor of logits could pass unnoticed, where None does not."""
-    fused, _step.fused, _step.layer = _step.fused, False, None
+    step = _thread.step
+    fused, step.fused, step.layer = step.layer is not None, False, None
     if fused and isinstance(output, dict):
-        return type(output)(**{name: x for name, x in output.items() if name != "logits"})
+        return type(output)(**{**output, "logits": None})
+    if fused and isinstance(output, tuple):
+        return tuple(None if isinstance(x, Tensor) and x.numel() == 0 else x for x in output)
     return None
 
 
 class _Loss:
     def __init__(self, model: Any) -> None:
-        self.original, self.parameters = (
-            model.loss_function,
-            tuple(inspect.signature(model.forward).parameters),
-        )
+        self.original = model.loss_function
+        self.parameters = tuple(inspect.signature(model.forward).parameters)
         self.scale, self.softcap = _probe(model)
 
     def __call__(
@@ -129,13 +152,14 @@ class _Loss:
         shift_labels: Tensor | None = None,
         **others: Any,
     ) -> Tensor:
-        if _step.layer is None:
+        layer = _thread.step.layer
+        if layer is None:
             return self.original(
                 logits, labels, vocab_size, num_items_in_batch, ignore_index, shift_labels, **others
             )
-        hidden = _step.layer[0]
+        hidden = layer[0]
         target = labels if shift_labels is None else shift_labels.reshape(hidden.shape[:-1])
-        inputs = _head.Inputs(*_step.layer, target.to(hidden.device), None, None)
+        inputs = _head.Inputs(*layer, target.to(hidden.device), None, None)
         softmax = _options.softmax("mean", ignore_index, softcap=self.softcap)
         head = _options.head(self.scale, int(shift_labels is None), None, None)
         return _head.loss_of(inputs, num_items_in_batch, softmax, head, True)
@@ -161,7 +185,10 @@ def patch_causal_lm(model: Model) -> Model:
     if getattr(loss, "__name__", None) != "ForCausalLMLoss":
         _refuse(inner, "its loss_function is not Transformers' ForCausalLMLoss")
     inner.loss_function = _Loss(inner)
-    inner.get_output_embeddings().register_forward_pre_hook(_take_input)
+    head = inner.get_output_embeddings()
+    if (weight := _head.aligned(head.weight)) is not head.weight:
+        head.weight.data = weight.detach()  # Once, or every step would copy it.
+    _hook_last(head)
     model.register_forward_pre_hook(_before, with_kwargs=True)
     model.register_forward_hook(_after, always_call=True)
     return model

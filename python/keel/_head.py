@@ -27,17 +27,18 @@ _LAYER = "Tensor input, Tensor linear_weight, Tensor? linear_bias, Tensor target
 _GRADIENTS = "Tensor, Tensor, Tensor"
 
 
+def aligned(x: Tensor) -> Tensor:
+    """A weight that is mapped from a checkpoint file may start at any byte."""
+    return x.clone() if x.data_ptr() % x.element_size() else x
+
+
 def _layer(arguments: Any, dtype: torch.dtype) -> Any:
     """Casting here, and not before the operation, leaves an f32 parameter its f32 gradient."""
     input, linear_weight, bias, target = arguments[:4]
-    if (
-        dtype.is_floating_point
-        and bias is not None
-        and bias.is_floating_point()
-        and bias.dtype != accumulator(dtype)
-    ):
-        bias = bias.to(dtype)
-    return input.to(dtype), linear_weight.to(dtype), bias, target
+    if bias is not None:
+        cast = dtype.is_floating_point and bias.is_floating_point()
+        bias = aligned(bias.to(dtype) if cast and bias.dtype != accumulator(dtype) else bias)
+    return input.to(dtype), aligned(linear_weight.to(dtype)), bias, target
 
 
 def _new_outputs(*arguments: Any) -> tuple[Tensor, ...]:
@@ -80,8 +81,9 @@ def _backward(ctx: Any, upstream: Tensor) -> list[Tensor | None]:
 
 
 _SCHEMA = (
-    f"({_LAYER}, Tensor? weight, Tensor? divisor, Tensor? upstream, ScalarType dtype, ScalarType loss_dtype, "
-    f"bool[] needed, {_options.SOFTMAX_SCHEMA}, {_options.HEAD_SCHEMA}) -> (Tensor, {_GRADIENTS})"
+    f"({_LAYER}, Tensor? weight, Tensor? divisor, Tensor? upstream, ScalarType dtype, "
+    f"ScalarType loss_dtype, bool[] needed, {_options.SOFTMAX_SCHEMA}, "
+    f"{_options.HEAD_SCHEMA}) -> (Tensor, {_GRADIENTS})"
 )
 _loss_op = define(
     "linear_cross_entropy",
@@ -244,7 +246,8 @@ _log_probs_op = define(
 )
 _log_prob_gradients_op = define(
     "linear_log_probs_backward",
-    f"({_LAYER}, Tensor? by_log_probs, Tensor? by_entropy, bool[] needed, {_LOG_PROB_OPTIONS}) -> ({_GRADIENTS})",
+    f"({_LAYER}, Tensor? by_log_probs, Tensor? by_entropy, bool[] needed, {_LOG_PROB_OPTIONS}) "
+    f"-> ({_GRADIENTS})",
     _log_prob_gradients,
     _new_gradients,
 )

@@ -132,7 +132,8 @@ _samples_op = define(
 )
 _gradients_op = define(
     "correlation_lookup_backward",
-    f"(Tensor pyramid, Tensor coords, Tensor upstream, bool[] needed, {_GEOMETRY}) -> (Tensor, Tensor)",
+    f"(Tensor pyramid, Tensor coords, Tensor upstream, bool[] needed, {_GEOMETRY}) "
+    "-> (Tensor, Tensor)",
     _gradients,
     _new_gradients,
 )
@@ -197,8 +198,7 @@ def correlation_lookup(
 
 
 class CorrBlock(nn.Module):
-    """For torchvision's `raft_large(corr_block=keel.CorrBlock())`. `raft_small` has a radius of 3.
-    """
+    """For torchvision's `raft_large(corr_block=keel.CorrBlock())`. `raft_small` takes radius 3."""
 
     def __init__(self, *, num_levels: int = 4, radius: int = 4) -> None:
         super().__init__()

@@ -49,6 +49,17 @@ FUNCTIONS = {
     "distances": lambda x, y: keel.pair_distances(x, x.flip(0), y, y),
     "contrastive": lambda x, y: keel.contrastive_loss(x, y, neg_margin=1.5),
     "triplet": keel.triplet_margin_loss,
+    "supcon": keel.supcon_loss,
+    "info_nce": lambda x, y: keel.info_nce(x, x.flip(1), y, scale=3.0),
+    "linear_cross_entropy": lambda x, y: keel.linear_cross_entropy(
+        x, x[:4].cos(), y, linear_bias=x[0, :4], shift=1
+    ),
+    "linear_log_probs": lambda x, y: torch.stack(
+        keel.linear_log_probs(x, x[:4].cos(), y, linear_bias=x[0, :4], entropy=True)
+    ),
+    "lookup": lambda x, y: keel.correlation_lookup(
+        *x.reshape(2, 1, 4, 2, 3), (0.75 * y).view(1, 1, 2, 3).expand(1, 2, 2, 3), 2, 1
+    ),
 }
 every_function = pytest.mark.parametrize("function", FUNCTIONS.values(), ids=FUNCTIONS)
 

@@ -55,10 +55,14 @@ def test_plain_calls_skip_the_dispatcher_and_give_the_same(device, function):
     torch.testing.assert_close(got, want, rtol=0, atol=0)
 
 
+NO_SECOND_DERIVATIVE = ["distances", "contrastive", "triplet", "supcon", "info_nce"]
+NO_SECOND_DERIVATIVE += ["linear_cross_entropy", "linear_log_probs", "lookup"]
+
+
 @every_function
 def test_second_derivatives(device, function):
     x, y = sample(device, torch.float64)
-    if function in [FUNCTIONS[name] for name in ("distances", "contrastive", "triplet")]:
+    if function in [FUNCTIONS[name] for name in NO_SECOND_DERIVATIVE]:
         (grad,) = torch.autograd.grad(function(x, y).sum(), x, create_graph=True)
         with pytest.raises(NotImplementedError, match=r"Keel's \w+ has no second derivative"):
             (grad.square().sum() + x.sum()).backward()

@@ -28,6 +28,35 @@ def test_pair_losses_of_the_digits(device, digits):
     assert [value.item() for value in values] == pytest.approx(want, abs=1e-5)
 
 
+@pytest.mark.parametrize(
+    ("loss", "want"),
+    [
+        (keel.ntxent_loss, 5.92193854),
+        (keel.supcon_loss, 6.63843700),
+        (keel.multi_similarity_loss, 2.71586278),
+        (keel.circle_loss, 53.40542378),
+    ],
+)
+def test_softmax_losses_of_the_digits(device, digits, loss, want):
+    """The values are pytorch-metric-learning's."""
+    x, y = torch.tensor(digits.data).float().to(device), torch.tensor(digits.target).to(device)
+    assert loss(x, y).item() == pytest.approx(want, rel=2e-6)
+
+
+def test_info_nce_of_the_digits(device, digits):
+    x = torch.tensor(digits.data).float().to(device)
+    loss = keel.info_nce(x[:898], x[898:1796], symmetric=True)
+    assert loss.item() == pytest.approx(8.62286312, rel=2e-6)
+
+
+def test_linear_cross_entropy_of_the_digits_on_their_class_means(device, digits):
+    x, y = torch.tensor(digits.data).float(), torch.tensor(digits.target)
+    means = F.normalize(torch.stack([x[y == digit].mean(0) for digit in range(10)]))
+    x, means, y = (each.to(device) for each in (F.normalize(x), means, y))
+    loss = keel.linear_cross_entropy(x, means, y, logit_scale=30)
+    assert loss.item() == pytest.approx(0.40858055, abs=1e-6)
+
+
 def test_cross_entropy_of_the_digits(device, digits):
     """The fit stops short of its optimum and so varies. PyTorch gives this one's exact values."""
     model = pytest.importorskip("sklearn.linear_model").LogisticRegression(max_iter=2000)
@@ -69,3 +98,20 @@ def test_correlation_of_the_stereo_pair(device, patch, mean, place, value):
     left, right = (image.to(device) for image in stereo_pair())
     volume = keel.spatial_correlation_sample(left, right, patch_size=patch).cpu()
     assert [volume.double().mean(), volume[place]] == pytest.approx([mean, value], abs=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("size", "flow", "mean", "place", "value"),
+    [
+        ((125, 185), [-8.5], 0.03854838, (0, 4, 60, 90), -0.03026460),
+        ((64, 96), [-8.5, 0.25], 0.00932239, (0, 41, 30, 50), 0.04965450),
+    ],
+    ids=["stereo", "flow"],
+)
+def test_lookup_in_the_stereo_pair(device, size, flow, mean, place, value):
+    """The values are those of the all-pairs volume."""
+    left, right = (image[..., : size[0], : size[1]].to(device) for image in stereo_pair())
+    grid = torch.meshgrid(torch.arange(size[1]), torch.arange(size[0]), indexing="xy")
+    coords = torch.stack([axis + step for axis, step in zip(grid, flow, strict=False)])[None]
+    samples = keel.correlation_lookup(left, right, coords.to(device), stereo=len(flow) == 1).cpu()
+    assert [samples.double().mean(), samples[place]] == pytest.approx([mean, value], abs=1e-6)

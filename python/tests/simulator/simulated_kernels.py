@@ -110,7 +110,9 @@ class Call:
         named = dict(zip((a.name for a in op._schema.arguments), args, strict=False)) | kwargs
         writes = [a.name for a in op._schema.arguments if a.alias_info and a.alias_info.is_write]
         self.outputs = [x for x in tree_leaves([named.get(n) for n in writes]) if _is_cuda(x)]
-        inputs = tree_leaves([x for name, x in named.items() if name not in writes])
+        overwrites = op.overloadpacket is torch.ops.aten.addmm and named.get("beta") == 0
+        unread = [*writes, "self"] if overwrites else writes
+        inputs = tree_leaves([x for name, x in named.items() if name not in unread])
         self.flags = [self.mapped.written(x) for x in inputs if _is_cuda(x)]
         self.views = {}
         self.args, self.kwargs = _translate((args, kwargs), CPU, self._view)

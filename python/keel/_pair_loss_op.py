@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from keel import _arguments, _core, _options, _ready
-from keel._arguments import accumulator, autocasts, learnt, loss_dtype, require_tensors, scalar
+from keel._arguments import accumulator, autocasts, learnt, loss_dtype, require_tensors
 from keel._checks import check_indices
 from keel._context import begin
 from keel._operator import define
@@ -21,6 +21,7 @@ class Loss(NamedTuple):
     margins: tuple[Number, ...] = ()
     scale: Tensor | None = None
     bias: Tensor | None = None
+    temperature: Tensor | None = None  # In place of `scale`, which is its inverse.
 
 
 class Inputs(NamedTuple):
@@ -39,6 +40,12 @@ class Inputs(NamedTuple):
 
 
 _TENSORS = len(Inputs._fields)
+_PAIR_LISTS = ("positive_anchors", "positives", "negative_anchors", "negatives")
+
+
+def has_targets(kind: str) -> bool:
+    """Whether the loss takes queries and keys, and its labels are indices of keys."""
+    return kind in ("info_nce", "siglip")
 
 
 def _has_totals(kind: str) -> bool:
@@ -91,7 +98,8 @@ def _backward(ctx: Any, upstream: Tensor) -> list[Tensor | None]:
 _op = define(
     "pair_loss",
     f"(Tensor embeddings, {', '.join(f'Tensor? {name}' for name in Inputs._fields[1:])}, "
-    f"ScalarType dtype, bool[] needed, {_options.PAIR_LOSS_SCHEMA}) -> ({', '.join(['Tensor'] * 6)})",
+    f"ScalarType dtype, bool[] needed, {_options.PAIR_LOSS_SCHEMA}) "
+    f"-> ({', '.join(['Tensor'] * 6)})",
     lambda *arguments: compute(begin(arguments[0]), *arguments),
     _new_outputs,
     _save,
@@ -102,14 +110,26 @@ _scale = _ready.scaler("pair_loss")
 
 def with_margins(value: Tensor, totals: Tensor, loss: Loss) -> Tensor:
     """The same value, with a gradient by learnt margins. Each moves its side's mean one for one."""
+    kind, similarity = loss.options.kind, loss.options.metric == "dot"
     for side, margin in enumerate(loss.margins):
         if isinstance(margin, Tensor) and learnt(margin):
-            rises = loss.options.kind != "contrastive" or (side == 1) != (
-                loss.options.metric == "dot"
-            )
+            rises = kind != "contrastive" or (side == 1) != similarity
             zero = (margin - margin.detach()).reshape(()).to(value.dtype)
             value = value + (zero if rises else -zero) * (totals[2 * side + 1] > 0)
     return value
+
+
+def require_integers(name: str, labels: Tensor) -> None:
+    if labels.is_floating_point() or labels.is_complex() or labels.dtype == torch.bool:
+        raise TypeError(f"{name} has dtype {labels.dtype}; expected integers.")
+
+
+def _labels(labels: Tensor | None, kind: str) -> Tensor | None:
+    if labels is None:
+        return None
+    if labels.dtype == torch.uint64 and not has_targets(kind):
+        return labels.view(torch.int64)  # These only name classes, so all must stay distinct.
+    return _arguments.labels(labels)
 
 
 def prepare(
@@ -127,13 +147,12 @@ def prepare(
         common = torch.promote_types(embeddings.dtype, ref_emb.dtype)
         embeddings, ref_emb = embeddings.to(common), ref_emb.to(common)
     like = embeddings.device, accumulator(embeddings.dtype)
+    scale, bias = (None if x is None else x.to(*like) for x in (loss.scale, loss.bias))
+    if loss.temperature is not None:
+        scale = loss.temperature.to(*like).reciprocal()
+    kind = loss.options.kind
     return Inputs(
-        embeddings,
-        ref_emb,
-        None if loss.scale is None else scalar("scale", loss.scale).to(*like),
-        None if loss.bias is None else scalar("bias", loss.bias).to(*like),
-        None if labels is None else _arguments.labels(labels),
-        None if ref_labels is None else _arguments.labels(ref_labels),
+        embeddings, ref_emb, scale, bias, _labels(labels, kind), _labels(ref_labels, kind)
     )
 
 
@@ -154,10 +173,10 @@ def _join(a1: Tensor, p: Tensor, a2: Tensor, n: Tensor) -> tuple[Tensor, ...]:
 
 def _listed_triplets(inputs: Inputs, own_slot: int) -> tuple[Tensor, ...]:
     """All that the labels define."""
-    labels, references = (
-        inputs.labels,
-        inputs.labels if inputs.ref_emb is None else inputs.ref_labels,
-    )
+    if inputs.ref_emb is None and inputs.ref_labels is not None:
+        raise ValueError("ref_labels was given, but no references that they could label.")
+    labels = inputs.labels
+    references = labels if inputs.ref_emb is None else inputs.ref_labels
     partners = inputs.embeddings if inputs.ref_emb is None else inputs.ref_emb
     if (
         labels is None
@@ -165,6 +184,8 @@ def _listed_triplets(inputs: Inputs, own_slot: int) -> tuple[Tensor, ...]:
         or (labels.shape, references.shape) != (inputs.embeddings.shape[:1], partners.shape[:1])
     ):
         raise ValueError("expected one label for each embedding, and for each reference.")
+    require_integers("labels", labels)
+    require_integers("ref_labels", references)
     same = labels[:, None] == references
     others = torch.ones_like(same)
     if inputs.ref_emb is None or own_slot >= 0:
@@ -178,11 +199,11 @@ def _with_list(inputs: Inputs, kind: str, indices: Sequence[Tensor]) -> Inputs:
         raise ValueError("expected a miner's pairs (a1, p, a2, n), or its triplets (a, p, n).")
     require_tensors(**{f"indices_tuple[{i}]": x for i, x in enumerate(indices)})
     lists: Sequence[Tensor] = [_arguments.indices(x) for x in indices]
-    if len(lists) == 4 and kind in ("all", "batch_hard"):
+    if len(lists) == 4 and kind == "all":
         # A bad pair might find no match, and so never reach the kernel.
         partners = inputs.embeddings if inputs.ref_emb is None else inputs.ref_emb
         for name, x, rows in zip(
-            Inputs._fields[6:], lists, [inputs.embeddings, partners] * 2, strict=True
+            _PAIR_LISTS, lists, [inputs.embeddings, partners] * 2, strict=True
         ):
             check_indices(x, len(rows), name=name)
         lists = _join(*lists)
@@ -208,11 +229,21 @@ def evaluate(
     """With a miner's `indices_tuple`, the labels are not used."""
     options = loss.options
     if indices_tuple is not None:
+        if options.kind == "batch_hard":
+            raise ValueError(
+                'indices_tuple was given, but mining "batch_hard" chooses its own triplets from '
+                'labels. Use mining "all" with a miner.'
+            )
         inputs = _with_list(
             prepare(loss, embeddings, None, ref_emb, None), options.kind, indices_tuple
         )
     else:
         inputs = prepare(loss, embeddings, labels, ref_emb, ref_labels)
+        if not has_targets(options.kind):
+            if labels is None:
+                raise TypeError("labels is None; expected labels, or a miner's indices_tuple.")
+            if ref_emb is not None and ref_labels is None:
+                raise ValueError("ref_emb was given without ref_labels; expected a label for each.")
         if options.swap and options.kind == "all":
             inputs = _with_list(inputs, "all", _listed_triplets(inputs, options.own_slot))
             options = options._replace(own_slot=-1)

@@ -1,7 +1,10 @@
 """`nn.Module` forms of the pair losses, and a memory bank for them."""
 
+import importlib
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import cache
 from typing import Any
 
 import torch
@@ -10,8 +13,31 @@ from torch import Tensor, nn
 from keel import _pair_losses, _softmax_losses
 from keel._arguments import integer, require_tensors
 from keel._modules import WithOptions
+from keel._operator import eager
 from keel._options import Number
-from keel._pair_loss_op import Loss, evaluate
+from keel._pair_loss_op import Loss, evaluate, require_integers
+
+_LIBRARY_LOSSES = "pytorch_metric_learning.losses"
+
+
+@cache
+def _import_library() -> None:
+    """From version 3 that takes a twentieth of a second. Earlier ones would take seconds."""
+    from importlib import metadata
+
+    with suppress(ImportError, ValueError):
+        if int(metadata.version("pytorch-metric-learning").partition(".")[0]) >= 3:
+            importlib.import_module(_LIBRARY_LOSSES)
+
+
+def _inherit_from_library() -> None:
+    """pytorch-metric-learning's wrappers take only subclasses of its own loss."""
+    if torch.compiler.is_compiling():
+        return
+    _import_library()
+    base = getattr(sys.modules.get(_LIBRARY_LOSSES), "BaseMetricLossFunction", None)
+    if base is not None and not issubclass(_ByLabel, base):
+        _ByLabel.__bases__ = (WithOptions, base)
 
 
 class _ByLabel(WithOptions):
@@ -19,11 +45,11 @@ class _ByLabel(WithOptions):
 
     def __init__(self, **options: object) -> None:
         super().__init__(**options)
-        # pytorch-metric-learning's wrappers take only subclasses of its own loss. Importing it here
-        # would cost everyone else seconds.
-        theirs = sys.modules.get("pytorch_metric_learning.losses")
-        if theirs is not None and not isinstance(self, theirs.BaseMetricLossFunction):
-            _ByLabel.__bases__ = (WithOptions, theirs.BaseMetricLossFunction)
+        _inherit_from_library()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        _inherit_from_library()
 
     def forward(
         self,
@@ -36,16 +62,10 @@ class _ByLabel(WithOptions):
         """A miner's `indices_tuple` takes the place of the labels.
 
         It is (a1, p, a2, n) or (a, p, n). Anchors index `embeddings`, and the others `ref_emb`, if
-        given.
+        given. The triplet loss joins pairs into triplets first, which waits for the GPU.
         """
-        return evaluate(
-            self._describe(**self._options()),
-            embeddings,
-            labels,
-            indices_tuple,
-            ref_emb,
-            ref_labels,
-        )
+        loss = self._describe(**self._options())
+        return evaluate(loss, embeddings, labels, indices_tuple, ref_emb, ref_labels)
 
 
 class ContrastiveLoss(_ByLabel):
@@ -160,7 +180,8 @@ class CrossBatchMemory(nn.Module):
     """Compares each batch with the latest `memory_size` embeddings, without listing the pairs.
 
     The batch enters the memory first, detached, and no row meets its own copy. The loss is computed
-    in the memory's dtype. `state_dict()` holds the memory and its place.
+    in the memory's dtype. `state_dict()` holds the memory and its place. `torch.compile` breaks its
+    graph here, as it would otherwise compile one for each place.
     """
 
     embedding_memory: Tensor
@@ -170,7 +191,8 @@ class CrossBatchMemory(nn.Module):
         super().__init__()
         if not isinstance(loss, _ByLabel):
             raise TypeError(
-                f"loss is a {type(loss).__name__}; expected one of Keel's losses that take labels, such as keel.NTXentLoss()."
+                f"loss is a {type(loss).__name__}; expected one of Keel's losses that take "
+                "labels, such as keel.NTXentLoss()."
             )
         if integer("memory_size", memory_size) < 1 or integer("embedding_size", embedding_size) < 1:
             raise ValueError(
@@ -200,36 +222,37 @@ class CrossBatchMemory(nn.Module):
             or len(labels) > size
         ):
             raise ValueError(
-                f"embeddings and labels have shapes {list(embeddings.shape)} and {list(labels.shape)}; "
-                f"expected [N, {width}] and [N], with N up to the memory's {size}."
+                f"embeddings and labels have shapes {list(embeddings.shape)} and "
+                f"{list(labels.shape)}; expected [N, {width}] and [N], with N up to the memory's "
+                f"{size}."
             )
-        if labels.is_floating_point() or not embeddings.is_floating_point():
-            raise TypeError(
-                f"embeddings and labels are {embeddings.dtype} and {labels.dtype}; expected floats and integers."
-            )
+        if not embeddings.is_floating_point():
+            raise TypeError(f"embeddings has dtype {embeddings.dtype}; expected floats.")
+        require_integers("labels", labels)
         for name, x in (("embeddings", embeddings), ("labels", labels)):
             if x.device != self.embedding_memory.device:
                 raise ValueError(
-                    f"{name} is on {x.device}, but the memory is on {self.embedding_memory.device}. Move the module with .to()."
+                    f"{name} is on {x.device}, but the memory is on "
+                    f"{self.embedding_memory.device}. Move the module with .to()."
                 )
 
+    def _enqueue(self, embeddings: Tensor, labels: Tensor) -> int:
+        """Returns how many slots are then in use."""
+        first, end = self.queue_idx, self.queue_idx + len(labels)
+        before_wrap = min(end, self.memory_size) - first
+        for memory, batch in ((self.embedding_memory, embeddings), (self.label_memory, labels)):
+            memory[first : first + before_wrap] = batch[:before_wrap]
+            memory[: len(labels) - before_wrap] = batch[before_wrap:]
+        self.queue_idx = end % self.memory_size
+        self.has_been_filled = self.has_been_filled or end >= self.memory_size
+        return self.memory_size if self.has_been_filled else end
+
+    @eager
     def forward(self, embeddings: Tensor, labels: Tensor) -> Tensor:
         self._check(embeddings, labels)
         loss = self.loss._describe(**self.loss._options())
         embeddings, first = embeddings.to(self.embedding_memory.dtype), self.queue_idx
-        end = first + len(labels)
-        before_wrap = min(end, self.memory_size) - first
-        for memory, batch in (
-            (self.embedding_memory, embeddings.detach()),
-            (self.label_memory, labels),
-        ):
-            memory[first : first + before_wrap] = batch[:before_wrap]
-            memory[: len(labels) - before_wrap] = batch[before_wrap:]
-        self.queue_idx, self.has_been_filled = (
-            end % self.memory_size,
-            self.has_been_filled or end >= self.memory_size,
-        )
-        used = self.memory_size if self.has_been_filled else end
+        used = self._enqueue(embeddings.detach(), labels)
         loss = loss._replace(options=loss.options._replace(own_slot=first if len(labels) else -1))
         return evaluate(
             loss, embeddings, labels, None, self.embedding_memory[:used], self.label_memory[:used]

@@ -2,12 +2,12 @@
 
 s is the cosine similarity. P and N are an anchor's positives and negatives: by label, among the
 other rows, or among all of `ref_emb`. A scale, bias or temperature may be a tensor, which gets a
-gradient.
+gradient. Its value is not read on the host, so it is not checked.
 """
 
 from torch import Tensor
 
-from keel._arguments import accumulator, number, require_tensors, scalar
+from keel._arguments import number, require_tensors, scalar
 from keel._options import Number, PairLoss
 from keel._pair_loss_op import Loss, evaluate
 
@@ -19,8 +19,7 @@ def _either(name: str, value: Number) -> tuple[float, Tensor | None]:
 
 def _with_temperature(kind: str, temperature: Number) -> Loss:
     value, tensor = _either("temperature", temperature)
-    scale = None if tensor is None else tensor.to(accumulator(tensor.dtype)).reciprocal()
-    return Loss(PairLoss(kind, value), scale=scale)
+    return Loss(PairLoss(kind, value), temperature=tensor)
 
 
 def ntxent(temperature: Number) -> Loss:
@@ -73,6 +72,8 @@ def info_nce(
     with the cross-entropy of each query's key over all queries.
     """
     require_tensors(query=query, keys=keys)
+    if target is not None:
+        require_tensors(target=target)
     return evaluate(nce(scale, symmetric, normalize), query, target, None, keys)
 
 

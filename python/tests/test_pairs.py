@@ -6,7 +6,7 @@ from helpers import TOLERANCES, assert_agrees
 
 import keel
 
-pytest.importorskip("pytorch_metric_learning", minversion="3.0")
+pytest.importorskip("pytorch_metric_learning")
 from pytorch_metric_learning import distances, losses, miners
 from pytorch_metric_learning.utils import indexing
 

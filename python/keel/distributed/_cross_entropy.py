@@ -5,14 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from keel import (
-    _arguments,
-    _core,
-    _cross_entropy,
-    _head,
-    _options,
-    _ready,
-)
+from keel import _arguments, _core, _cross_entropy, _head, _options, _ready
 from keel._arguments import accumulator, loss_dtype
 from keel._context import begin_muted, fresh
 from keel._operator import eager

@@ -5,9 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from keel import (
-    _arguments,
-)
+from keel import _arguments
 from keel._context import fresh
 from keel._operator import eager
 from keel._ranks import Ranks, final

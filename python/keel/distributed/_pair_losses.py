@@ -7,12 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from keel import (
-    _pair_loss_op,
-    _pair_losses,
-    _ready,
-    _softmax_losses,
-)
+from keel import _pair_loss_op, _pair_losses, _ready, _softmax_losses
 from keel._arguments import loss_dtype
 from keel._operator import eager
 from keel._options import Number
@@ -24,9 +19,8 @@ class _PairLoss(torch.autograd.Function):
     def forward(ctx: Any, ranks: Ranks, *arguments: Any) -> tuple[Tensor, Tensor]:
         loss, totals, *grads = _pair_loss_op.compute(ranks.begin(), *arguments)
         ctx.save_for_backward(*grads)
-        ctx.sources = arguments[
-            :4
-        ]  # Only for their place in the graph, so their values may change.
+        # Only for their place in the graph, so their values may change.
+        ctx.sources = arguments[:4]
         ctx.mark_non_differentiable(totals)
         ctx.ranks = ranks
         return loss, totals
@@ -35,8 +29,8 @@ class _PairLoss(torch.autograd.Function):
     @eager
     def backward(ctx: Any, upstream: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         saved, grads = ctx.saved_tensors, [None] * len(ctx.needs_input_grad)
-        # A rank's rows are its alone. A scale or a bias is every rank's, and has its whole
-        # gradient.
+        # A rank's rows serve all ranks' objectives. Its copy of a scale or a bias stands for its
+        # own objective alone, and has that one's whole gradient.
         factors = [ctx.ranks.sum(upstream, saved[0].dtype)] * 2 + [upstream] * 2
         for i, source in enumerate(ctx.sources):
             if ctx.needs_input_grad[1 + i]:
@@ -54,10 +48,20 @@ def _pair_loss(
     ref_labels: Tensor | None = None,
 ) -> Tensor:
     with Ranks(group) as ranks:
-        embeddings, loss = ranks.take_shard("embeddings", embeddings), describe()
-        others = {"labels": labels, "ref_emb": ref_emb, "ref_labels": ref_labels}
+        loss = describe()
+        names = ("embeddings", "labels", "ref_emb")
+        if _pair_loss_op.has_targets(loss.options.kind):
+            names = ("query", "target", "keys")
         inputs = _pair_loss_op.prepare(
-            loss, embeddings, *(ranks.take_any(*each) for each in others.items())
+            loss._replace(
+                scale=ranks.take_any("scale", loss.scale),
+                bias=ranks.take_any("bias", loss.bias),
+                temperature=ranks.take_any("temperature", loss.temperature),
+            ),
+            ranks.take_shard(names[0], embeddings),
+            ranks.take_any(names[1], labels),
+            ranks.take_any(names[2], ref_emb),
+            ranks.take_any("ref_labels", ref_labels),
         )
         dtype, needed = loss_dtype(inputs.embeddings), _ready.wanted(*inputs[:4])
         value, totals = _PairLoss.apply(ranks, *inputs, dtype, needed, *loss.options)
@@ -121,7 +125,8 @@ def info_nce(
     """`keel.info_nce` of the global batch, in four collectives with its backward pass.
 
     `target` indexes all ranks' keys, in rank order. Without it, a query's key is the one of its
-    index on its own rank, and that rank's further keys are hard negatives for all.
+    index on its own rank, and that rank's further keys are hard negatives for all. A tensor
+    for `scale` must have the same value on every rank.
     """
     return _pair_loss(
         partial(_softmax_losses.nce, scale, symmetric, normalize), group, query, target, keys

@@ -211,6 +211,87 @@ TEST_P(ShardedTest, CrossEntropy) {
   }
 }
 
+TEST_P(ShardedTest, SoftmaxPairLosses) {
+  const SoftmaxLoss kinds[] = {NtXent(),          SupCon(),
+                               MultiSimilarity(), Circle{.gamma = 8},
+                               InfoNce(),         InfoNce{.symmetric = true},
+                               SigLip()};
+  for (const SoftmaxLoss& kind : kinds) {
+    SCOPED_TRACE(kind.index());
+    const bool keys = kind.index() >= 4;
+    const DType dtype = kind.index() % 2 == 0 ? kF32 : kBF16;
+    SoftmaxLossInputs in{Floats({kRows, kWidth}, dtype)};
+    SoftmaxLossOutputs want{host.Out(kF32, {}), host.Out(kF32, in.embeddings.shape)};
+    if (keys) {
+      in.ref_embeddings = Floats({kRows, kWidth}, dtype);
+      in.scale = host.Put(kF32, {}, {4});
+      want.grad_ref_embeddings = host.Out(kF32, in.embeddings.shape);
+      want.grad_scale = host.Out(kF32, {});
+    } else {
+      in.labels = host.PutIndices(random.Below(kRows, 4));
+    }
+    ASSERT_OK(SoftmaxPairLoss(host.ctx(), kind, in, want));
+
+    const PerMember<TensorView> none(ranks()),
+        x = Scatter(As(dtype, in.embeddings)), y = keys ? none : Scatter(in.labels),
+        refs = keys ? Scatter(As(dtype, in.ref_embeddings)) : none,
+        scales = keys ? Replicate(in.scale) : none, losses = Scalars(dtype), by_x = Like(x),
+        by_refs = keys ? Like(refs) : none, by_scale = keys ? Scalars(dtype) : none;
+    ASSERT_OK(ShardedSoftmaxPairLoss(*group, kind, Each([&](int r) {
+      return SoftmaxLossInputs{
+          .embeddings = x[r], .labels = y[r], .ref_embeddings = refs[r], .scale = scales[r]};
+    }),
+                                     Each([&](int r) {
+                                       return SoftmaxLossOutputs{losses[r], by_x[r], by_refs[r],
+                                                                 by_scale[r]};
+                                     })));
+    ASSERT_OK(group->Synchronize());
+    ExpectParts(losses, want.loss);
+    ExpectParts(by_x, want.grad_embeddings);
+    if (!keys) continue;
+    ExpectParts(by_refs, want.grad_ref_embeddings);
+    ExpectParts(by_scale, want.grad_scale);
+  }
+}
+
+TEST_P(ShardedTest, LinearCrossEntropy) {
+  constexpr int64_t kTokens = 9;
+  for (const Reduction reduction : {Reduction::kMean, Reduction::kSum, Reduction::kNone}) {
+    const bool bad = reduction == Reduction::kSum;
+    Integers labels = random.Below(kTokens, kRows);
+    labels[2] = -100;
+    if (bad) labels[7] = kRows;
+    const LinearCrossEntropyOptions options{
+        {.reduction = reduction, .label_smoothing = 0.1, .softcap = 5},
+        {.logit_scale = 0.5, .shift = 1}};
+    const LinearCrossEntropyInputs in{Floats({kTokens, kWidth}), Floats({kRows, kWidth}),
+                                      host.PutIndices(labels), Floats({kRows})};
+    const LinearCrossEntropyOutputs want{
+        host.Out(kF32, reduction == Reduction::kNone ? Dims{kTokens} : Dims()),
+        host.Out(kF32, in.input.shape), host.Out(kF32, in.linear_weight.shape),
+        host.Out(kF32, {kRows})};
+    ASSERT_OK(keel::LinearCrossEntropy(host.ctx(), in, want, options));
+    EXPECT_EQ(host.ctx().Synchronize().ok(), !bad);
+
+    const PerMember<TensorView> x = Replicate(in.input), w = Scatter(in.linear_weight),
+                                y = Replicate(in.labels), bias = Scatter(in.linear_bias),
+                                losses = Like(Replicate(want.loss)), by_x = Like(x), by_w = Like(w),
+                                by_bias = Like(bias);
+    ASSERT_OK(VocabParallelLinearCrossEntropy(
+        *group, Each([&](int r) { return LinearCrossEntropyInputs{x[r], w[r], y[r], bias[r]}; }),
+        Each([&](int r) {
+          return LinearCrossEntropyOutputs{losses[r], by_x[r], by_w[r], by_bias[r]};
+        }),
+        options));
+    const absl::Status status = group->Synchronize();
+    EXPECT_TRUE(bad ? Faults(status, {"labels[7] = 23 is outside [0, 23)"}) : IsOk(status));
+    ExpectParts(losses, want.loss, -1);
+    ExpectParts(by_x, want.grad_input, -1);
+    ExpectParts(by_w, want.grad_linear_weight);
+    ExpectParts(by_bias, want.grad_linear_bias);
+  }
+}
+
 TEST(ShardLayout, UnevenAndEmptyShards) {
   const ShardLayout layout({3, 2, 0});
   EXPECT_THAT(layout.offsets(), ElementsAre(0, 3, 5, 5));

@@ -19,6 +19,8 @@ struct Array {
   Dims shape;
   std::vector<double> reals;
   std::vector<int64_t> integers;  // Always kI64.
+  bool wide = false;    // On a device, reals have the accumulator of the workload's dtype.
+  bool shared = false;  // One serves all copies of a workload, as a layer's weight does.
 };
 
 // Refuses a user's tensor that would exhaust the memory. The message starts with `whose`.

@@ -18,6 +18,7 @@
 #include "benchmarks/report/report.h"
 #include "benchmarks/workloads/catalogue.h"
 #include "benchmarks/workloads/sweep.h"
+#include "benchmarks/workloads/user_files.h"
 #include "guards/status_macros.h"
 
 ABSL_FLAG(std::string, devices, "",

@@ -6,18 +6,22 @@ Each peer's result is first compared with Keel's. One that is not installed is n
 """
 
 import argparse
+import ctypes
 import html
 import json
 import math
+import re
 import statistics
 import sys
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import torch
-from cases import Case, Run, cases
+from case import Case, Run
+from cases import cases
 
 
 def seconds(run: Run, device: torch.device, repeats: int) -> float:
@@ -31,7 +35,27 @@ def seconds(run: Run, device: torch.device, repeats: int) -> float:
     return (time.perf_counter() - start) / repeats
 
 
-def measure(case: Case, device: torch.device, rounds: int, disputes: list[str]) -> dict[str, float]:
+def peak_bytes(run: Run, device: torch.device) -> int:
+    """The most memory that one call adds, with its results."""
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        run()
+        return torch.cuda.max_memory_allocated() - before
+
+    def high_water_mark() -> int:
+        return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+
+    ctypes.CDLL(None).malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")  # Resets the mark.
+    before = high_water_mark()
+    # A new thread has no workspace left over from Keel's earlier calls.
+    with ThreadPoolExecutor() as fresh:
+        fresh.submit(run).result()
+    return high_water_mark() - before
+
+
+def agreeing_runs(case: Case, disputes: list[str]) -> dict[str, Run]:
     runs = {"keel": case.keel}
     ours = case.keel().float()
     for name, make in case.peers.items():
@@ -46,8 +70,14 @@ def measure(case: Case, device: torch.device, rounds: int, disputes: list[str]) 
             print(f"  {name} left out: its result differs")
             continue
         runs[name] = run
-    runs |= case.yardsticks
-    once = {name: min(seconds(run, device, 1) for _ in range(2)) for name, run in runs.items()}
+    return runs
+
+
+def measure(runs: dict[str, Run], device: torch.device, rounds: int) -> dict[str, float]:
+    once = {name: seconds(run, device, 1) for name, run in runs.items()}
+    once |= {name: seconds(runs[name], device, 1) for name, value in once.items() if value < 0.1}
+    if max(once.values()) > 3:
+        rounds = min(rounds, 3)
     repeats = {name: max(1, int(0.03 / value)) for name, value in once.items()}
     samples: dict[str, list[float]] = {name: [] for name in runs}
     for _ in range(rounds):
@@ -95,10 +125,16 @@ def main() -> None:
     for make in cases(device, flags.quick, flags.filter):
         case = make()
         print(case.name)
-        times = measure(case, device, flags.rounds, disputes)
+        runs = agreeing_runs(case, disputes)
+        times = measure(runs | case.yardsticks, device, flags.rounds)
+        peaks = {name: peak_bytes(run, device) for name, run in runs.items() if case.memory}
         for name, value in times.items():
-            print(f"  {name:28} {value * 1e3:10.4f} ms {value / times['keel']:8.2f}x", flush=True)
-        result: dict[str, object] = {"seconds": times}
+            peak = f"{peaks[name] / 2**20:8.0f} MiB" if name in peaks else ""
+            print(
+                f"  {name:28} {value * 1e3:10.4f} ms {value / times['keel']:8.2f}x{peak}",
+                flush=True,
+            )
+        result: dict[str, object] = {"seconds": times, "peak_bytes": peaks}
         results["cases"][case.name] = result
         if peers := [name for name in case.peers if name in times]:
             fastest = min(peers, key=times.__getitem__)

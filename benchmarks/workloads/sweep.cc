@@ -53,6 +53,7 @@ std::vector<Candidates> AllCandidates() {
       {KEEL_FIELD(correlation, tensor_gradient_warps_x), {1, 2}, {"correlation", "backward/bf16"}},
       {KEEL_FIELD(pair_gather, row_block_bytes), {8 << 20, 64 << 20}, {"triplet"}},
       {KEEL_FIELD(pair_gather, blocks_per_multiprocessor), {2, 4}, {"contrastive"}},
+      {KEEL_FIELD(correlation, lookup_piece), {5}, {"lookup"}},
   };
 }
 
@@ -68,6 +69,8 @@ std::vector<Workload> Sweep(const std::vector<Workload>& workloads, bool quick) 
         return absl::StrContains(usual.name, part);
       };
       if (!std::ranges::all_of(candidates.workloads, in_name)) continue;
+      // The lookup shares no number with the rest of its family.
+      if (in_name("lookup") != (candidates.workloads[0] == "lookup")) continue;
       for (const int value : candidates.values) {
         Workload& trial = sweep.emplace_back(usual);
         trial.same_as = usual.name;

@@ -19,11 +19,17 @@ class OnDevice final : public Instance {
 
   absl::Status Load(DType dtype, int64_t copies) {
     for (const Array& array : expected_.inputs) {
-      KEEL_ASSIGN_OR_RETURN(buffers_.emplace_back(), ToDevice(context_, array, dtype, copies));
+      KEEL_ASSIGN_OR_RETURN(buffers_.emplace_back(),
+                            ToDevice(context_, array, array.wide ? AccumulatorOf(dtype) : dtype,
+                                     array.shared ? 1 : copies));
       in_.push_back(buffers_.back());
     }
+    if (workload_.prepare) {
+      KEEL_ASSIGN_OR_RETURN(prepared_, workload_.prepare(context_, in_));
+      in_.insert(in_.end(), prepared_.begin(), prepared_.end());
+    }
     for (Workload::Output output : workload_.outputs) {
-      if (!output.shape.empty()) output.shape[0] *= copies;
+      if (!output.shape.empty() && !output.shared) output.shape[0] *= copies;
       // A loss is wide, so that all its digits count.
       KEEL_ASSIGN_OR_RETURN(
           buffers_.emplace_back(),
@@ -48,7 +54,8 @@ class OnDevice final : public Instance {
 
   // Copies with the bits of the first need no closer look.
   absl::Status VerifyOtherCopies(size_t i) {
-    if (workload_.copies == 1 || out_[i].rank() == 0) return absl::OkStatus();
+    if (workload_.copies == 1 || out_[i].rank() == 0 || workload_.outputs[i].shared)
+      return absl::OkStatus();
     std::vector<char> first(DenseBytes(out_[i].dtype, workload_.outputs[i].shape)), other = first;
     KEEL_RETURN_IF_ERROR(Download(context_, first.data(), Part(i, 0)));
     for (int64_t copy = 1; copy < workload_.copies; ++copy) {
@@ -76,7 +83,7 @@ class OnDevice final : public Instance {
   const Workload& workload_;
   const Expectation& expected_;
   Context context_;
-  std::vector<Buffer> buffers_;
+  std::vector<Buffer> buffers_, prepared_;
   Views in_, out_;
 };
 

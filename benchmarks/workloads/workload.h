@@ -27,6 +27,7 @@ struct Workload {
     double scale = 1;  // Of the whole's values, relative to one copy's.
     // The error allowed beside each value's own rounding. By default a share of the largest value.
     std::optional<double> floor;
+    bool shared = false;  // There is one for all copies, as of a weight's gradient.
   };
 
   std::string name;  // family/what/dtype
@@ -34,6 +35,8 @@ struct Workload {
   int64_t copies = 1;
   std::function<std::vector<Array>()> inputs;
   std::vector<Output> outputs;
+  // Optional, and not timed. What it makes follows the inputs.
+  std::function<absl::StatusOr<std::vector<Buffer>>(Context&, const Views& in)> prepare;
   std::function<absl::Status(Context&, const Views& in, const Views& out)> run;
   double bytes = 0, flops = 0;  // The least that any implementation needs.
   bool on_cpu = true;           // False for shapes that only make sense on a GPU.

@@ -16,9 +16,10 @@ steps=("${@:2}")
 mkdir -p "$results" && : >"$results/summary.txt" && cp -f "$here/kernels.sha256" "$results" || exit 2
 export KEEL_REQUIRE_GPU=${KEEL_REQUIRE_GPU:-1}
 python=${PYTHON:-python3}
-# PyTorch's wheels bring an NCCL, which is often the machine's only one.
+# PyTorch's wheels bring an NCCL and a cuBLAS, which are often the machine's only ones.
+pips_cublas=$("$python" -c 'import nvidia.cu13 as n; print(f":{list(n.__path__)[0]}/lib")' 2>/dev/null)
 pips_nccl=$("$python" -c 'import nvidia.nccl as n; print(f":{list(n.__path__)[0]}/lib")' 2>/dev/null)
-bundled=(env "LD_LIBRARY_PATH=$here/lib${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}$pips_nccl")
+bundled=(env "LD_LIBRARY_PATH=$here/lib${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}$pips_nccl$pips_cublas")
 
 # note VERDICT TEXT
 note() { printf '%-11s %s\n' "$1" "$2" | tee -a "$results/summary.txt"; }

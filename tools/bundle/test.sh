@@ -44,6 +44,7 @@ printf '#!/bin/sh\necho "[       OK ] Suite.Case/gpu0 (1 ms)"\nprintenv LD_LIBRA
 chmod +x bin/a_test
 exits 0 ./run.sh passed tests
 grep -q nvidia/nccl/lib passed/a_test.log
+ls "$(grep -o '[^:]*nvidia/cu13/lib' passed/a_test.log)/libcublasLt.so.13"
 cp "$root/docs/benchmarks.md" page.md
 "$PYTHON" "$root/tools/bundle/figures.py" passed.tar.gz --page page.md
 exits 1 grep Stale page.md

@@ -7,6 +7,7 @@ import re
 import socket
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -23,10 +24,11 @@ SOFTMAX = ["NTXentLoss", "SupConLoss", "MultiSimilarityLoss", "CircleLoss"]
 SIX = [*SOFTMAX, "ContrastiveLoss", "TripletMarginLoss"]
 
 
-@pytest.fixture(autouse=True)
-def _exact_softplus(monkeypatch):
+def with_exact_softplus(module):
     """PyTorch's returns x above 20, which would put the library off by up to 2e-9."""
-    monkeypatch.setattr(F, "softplus", partial(F.softplus, threshold=40))
+    exact = mock.patch.object(F, "softplus", partial(F.softplus, threshold=40))
+    module.forward = exact(module.forward)
+    return module
 
 
 def both(name, *numbers, mean=False, dot=False, **options):
@@ -36,7 +38,8 @@ def both(name, *numbers, mean=False, dot=False, **options):
         ours["reduction"], theirs["reducer"] = "mean", reducers.MeanReducer()
     if dot:
         ours["metric"], theirs["distance"] = "dot", distances.CosineSimilarity()
-    return getattr(keel, name)(*numbers, **ours), getattr(losses, name)(*numbers, **theirs)
+    peer = with_exact_softplus(getattr(losses, name)(*numbers, **theirs))
+    return getattr(keel, name)(*numbers, **ours), peer
 
 
 MODULES = {
@@ -157,27 +160,34 @@ def test_labels_of_any_integer_dtype(device):
         assert_close(keel.supcon_loss(x, labels), keel.supcon_loss(x, y))
 
 
-def assert_memories_agree(ours, theirs, device, sizes):
+def assert_memories_agree(ours, theirs, device, sizes, dtype=torch.float64):
     """The third batch wraps around a memory of 10."""
-    ours, theirs = ours.to(device, torch.float64), theirs.double()
+    ours, theirs = ours.to(device, dtype), theirs.double()
     for size in sizes:
         y = torch.randint(3, (size,))
         calls = partial(ours, labels=y.to(device)), partial(theirs, labels=y)
-        assert_agrees(*calls, [torch.randn(size, 4)], device=device)
-    assert_close(ours.embedding_memory.cpu(), theirs.embedding_memory)
+        assert_agrees(*calls, [torch.randn(size, 4)], dtype, device)
+    assert_close(ours.embedding_memory.cpu().double(), theirs.embedding_memory)
 
 
 @every_module
-def test_keels_memory_is_the_librarys(device, make):
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32], ids=str)
+def test_keels_memory_is_the_librarys(device, make, dtype):
     ours, theirs = make()
     memories = keel.CrossBatchMemory(ours, 4, 10), losses.CrossBatchMemory(theirs, 4, 10)
-    assert_memories_agree(*memories, device, (4, 5, 3, 0, 10, 7))
+    assert_memories_agree(*memories, device, (4, 5, 3, 0, 10, 7), dtype)
 
 
 @every_module
 def test_inside_the_librarys_memory(device, make):
     memories = [losses.CrossBatchMemory(loss, 4, 10) for loss in make()]
     assert_memories_agree(*memories, device, (4, 5, 3))
+
+
+def test_the_hardest_triplets_in_the_memory(device):
+    ours = keel.CrossBatchMemory(keel.TripletMarginLoss(0.2, mining="batch_hard"), 4, 10)
+    theirs = losses.CrossBatchMemory(losses.TripletMarginLoss(0.2), 4, 10, miners.BatchHardMiner())
+    assert_memories_agree(ours, theirs, device, (4, 5, 3, 10))
 
 
 def test_inside_the_librarys_other_wrappers():

@@ -13,6 +13,7 @@ import math
 import os
 import random
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -34,7 +35,7 @@ def documented_functions() -> list[Pair]:
     """Names and docstrings, each distinct, and shuffled alike on every rank."""
     names: dict[str, str] = {}
     for module in map(importlib.import_module, MODULES.split()):
-        classes = [each for each in vars(module).values() if inspect.isclass(each)]
+        classes: list[Any] = [each for each in vars(module).values() if inspect.isclass(each)]
         for owner in (module, *classes):
             for name, member in vars(owner).items():
                 if inspect.isfunction(member) and member.__doc__ and not name.startswith("_"):
@@ -98,7 +99,8 @@ def compare_gradients(encoder: Encoder, parallel: nn.Module, pairs: list[Pair]) 
     errors = []
     for parameters in (list(encoder.transformer.parameters()), [encoder.log_scale]):
         want = torch.autograd.grad(whole, parameters, retain_graph=True)
-        differences = [p.grad - grad for p, grad in zip(parameters, want, strict=True)]
+        got: list[Any] = [p.grad for p in parameters]
+        differences = [a - b for a, b in zip(got, want, strict=True)]
         errors.append(nn.utils.get_total_norm(differences) / nn.utils.get_total_norm(want))
     say(f"loss {loss:.5f}, in one process {whole:.5f}")
     say(

@@ -28,7 +28,8 @@ class _PairLoss(torch.autograd.Function):
     @staticmethod
     @eager
     def backward(ctx: Any, upstream: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        saved, grads = ctx.saved_tensors, [None] * len(ctx.needs_input_grad)
+        saved = ctx.saved_tensors
+        grads: list[Tensor | None] = [None] * len(ctx.needs_input_grad)
         # A rank's rows serve all ranks' objectives. Its copy of a scale or a bias stands for its
         # own objective alone, and has that one's whole gradient.
         factors = [ctx.ranks.sum(upstream, saved[0].dtype)] * 2 + [upstream] * 2

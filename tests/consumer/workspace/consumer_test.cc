@@ -11,12 +11,15 @@
 #include "guards/status_macros.h"
 #include "halve.h"
 #include "kernels/correlation/correlation.h"
+#include "kernels/correlation/lookup.h"
 #include "kernels/cross_entropy/cross_entropy.h"
 #include "kernels/cross_entropy/labels.h"
+#include "kernels/cross_entropy/linear_cross_entropy.h"
 #include "kernels/pair_gather/all_pairs.h"
 #include "kernels/pair_gather/pair_distances.h"
 #include "kernels/pair_gather/pair_gather.h"
 #include "kernels/pair_gather/pair_losses.h"
+#include "kernels/pair_gather/softmax_losses.h"
 
 #ifdef CUDART_VERSION
 #error "A public header includes CUDA's."

@@ -72,7 +72,8 @@ absl::Status ShardedTripletMarginLoss(Group& group, const PerMember<PairLossInpu
 // From embeddings and labels, or queries and keys, with the references sharded too. A target
 // indexes all ranks' keys; without one, a query's key is the one of its index on its own rank.
 // Every rank gets the whole gradient of a scale or a bias. It takes three collectives, with the
-// ranks' agreement.
+// ranks' agreement. None is left to tell of a rank that has no memory for the gathered batch: it
+// returns ResourceExhausted, and ranks in other processes return at the group's time limit.
 absl::Status ShardedSoftmaxPairLoss(Group& group, const SoftmaxLoss& loss,
                                     const PerMember<SoftmaxLossInputs>& inputs,
                                     const PerMember<SoftmaxLossOutputs>& outputs,

@@ -86,9 +86,8 @@ class Shard {
     member.Sum(sums_);
     if (status_.ok()) return status_;
     return internal::WithAccumulator(dtype_, [&]<typename A>(A) {
-      std::vector<A> failed(sums_.size());
-      failed[kFailures] = 1;
-      return Upload(member.context, sums_, failed.data());
+      const A one = 1;  // Once that is seen, nothing reads the rest.
+      return Upload(member.context, Scalar(kFailures), &one);
     });
   }
 

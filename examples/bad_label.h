@@ -1,4 +1,4 @@
-// The README's example.
+// The example in docs/cpp.md.
 
 #ifndef KEEL_EXAMPLES_BAD_LABEL_H_
 #define KEEL_EXAMPLES_BAD_LABEL_H_

@@ -8,7 +8,7 @@ namespace {
 
 KEEL_DEVICE_SUITE(ExamplesTest);
 
-TEST_P(ExamplesTest, TheBadLabelIsReportedAsTheReadmeShows) {
+TEST_P(ExamplesTest, TheBadLabelIsReportedAsTheManualShows) {
   EXPECT_EQ(
       example::StepWithBadLabels(device().ToString()).ToString(),
       absl::StrCat(

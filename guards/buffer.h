@@ -1,7 +1,8 @@
 // A Buffer owns a dense tensor's memory, and frees it on its own device whatever is current then.
 //
-//   KEEL_ASSIGN_OR_RETURN(keel::Buffer logits, keel::Buffer::Allocate(device, DType::kF32, {32,
-//   10})); KEEL_RETURN_IF_ERROR(keel::Upload(ctx, logits, host_logits.data()));  // From copy.h.
+//   KEEL_ASSIGN_OR_RETURN(keel::Buffer logits,
+//                         keel::Buffer::Allocate(device, keel::DType::kF32, {32, 10}));
+//   KEEL_RETURN_IF_ERROR(keel::Upload(ctx, logits, host_logits.data()));  // From copy.h.
 //
 // It converts to TensorView, so it can be passed to operations as it is. It is independent of any
 // context. Allocating and freeing GPU memory wait for the GPU, so do both outside hot loops.

@@ -72,7 +72,7 @@ TEST(SimulatedCompare, EveryTuningCandidateIsRightAndSomeChangeTheWork) {
 
 TEST(SimulatedCompare, EveryHeadlineIsAWorkloadAndComesFirst) {
   const std::vector<Workload> all = StandardWorkloads(false);
-  EXPECT_EQ(std::ranges::find_if_not(all, IsHeadline) - all.begin(), 17);
+  EXPECT_EQ(std::ranges::find_if_not(all, IsHeadline) - all.begin(), 18);
 }
 
 TEST(SimulatedCompare, AnAbsentGpuIsExplained) {

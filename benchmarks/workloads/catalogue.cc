@@ -21,7 +21,8 @@ bool IsHeadline(const Workload& workload) {
                                              "pair_gather/contrastive_4096x128/both/bf16",
                                              "pair_gather/contrastive_4096x128/both/f32",
                                              "cross_entropy/linear_2048x768x50257/both/bf16",
-                                             "pair_gather/info_nce_4096x128/both/bf16"};
+                                             "pair_gather/info_nce_4096x128/both/bf16",
+                                             "pair_gather/triplet_1024x128/both/f32"};
   return std::ranges::count(kHeadlines, workload.name) > 0;
 }
 

@@ -52,9 +52,10 @@ struct CorrelationGradients {
 // stride + 1.
 absl::StatusOr<Dims> CorrelationShape(const Dims& input_shape, const CorrelationOptions& options);
 
-// output[n, u, v, h, w] = scale sum_{c, i, j} input1[n, c, y, x] input2[n, c, y + off(u), x +
-// off(v)] where y = h stride - padding + i dilation, x is alike, and off(u) = (u -
-// floor((patch_size - 1) / 2)) dilation_patch.
+// output[n, u, v, h, w] =
+//     scale sum_{c, i, j} input1[n, c, y, x] input2[n, c, y + off(u), x + off(v)],
+// where y = h stride - padding + i dilation, x is alike, and
+// off(u) = (u - floor((patch_size - 1) / 2)) dilation_patch.
 absl::Status Correlation(Context& context, const CorrelationInputs& inputs,
                          const TensorView& output, const CorrelationOptions& options = {});
 

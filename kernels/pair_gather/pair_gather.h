@@ -1,8 +1,7 @@
 // matrix[rows, cols] and matrix[rows], with each index checked against its own axis.
 //
 //   absl::Status s = keel::GatherPairs(ctx, matrix, {rows, cols}, values);
-//   s = ctx.Synchronize();  // OUT_OF_RANGE: gather_pairs on cuda:1: cols[7] = 4 is outside [0,
-//   4)...
+//   s = ctx.Synchronize();  // OUT_OF_RANGE: gather_pairs on cuda:1: cols[7] = 4 is outside ...
 //
 // The matrix is f32, f16, bf16 or f64, and indices are int64 or int32 of any shape. A bad index
 // gives NaN, and adds nothing to the gradient. Gradients of repeated indices add up, in a fixed

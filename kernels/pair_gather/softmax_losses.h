@@ -9,7 +9,9 @@
 // no terms is 0. A NaN or infinity in any embedding makes the loss and the gradients NaN. A bad
 // index makes the loss NaN, and the gradients are as if that entry were absent.
 //
-// On a GPU, f64, a miner's lists and rows wider than 256 use the context's matrix product.
+// On a GPU, f64, a miner's lists and rows wider than 256 use the context's matrix product. So do
+// rows that do not fit in shared memory: on sm_86 and sm_89, f32 wider than 160; on sm_75, f32
+// wider than 96 and 16 bits wider than 192.
 
 #ifndef KEEL_KERNELS_PAIR_GATHER_SOFTMAX_LOSSES_H_
 #define KEEL_KERNELS_PAIR_GATHER_SOFTMAX_LOSSES_H_

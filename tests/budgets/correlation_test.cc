@@ -77,6 +77,9 @@ void Check(const Work& work, double most_cycles) {
         EXPECT_LE(even, most_cycles);
         const double fmas = Whole(launch, launch.counts.fmas);
         if (dtype == kF32) {
+          // At 3 TB/s and 1.7 GHz, each operand once.
+          Report("cycles to move the data",
+                 4 * static_cast<double>(2 * Product(shape) + Product(volume)) / 1765);
           const double share = fmas / Whole(launch, launch.counts.thread_instructions);
           EXPECT_GE(fmas, terms);
           AtMost(name, "FMAs per in-bounds term", fmas / terms, 1.6);

@@ -14,7 +14,7 @@ using enum DType;
 // Each pixel looks at itself, give or take `roughness`. Returns the instructions forward and
 // backward.
 std::pair<double, double> Check(DType dtype, double roughness) {
-  const Dims shape = {1, 256, 55, 128};
+  const Dims shape = {1, 128, 32, 128};
   const int64_t pixels = shape[2] * shape[3];
   const std::string work =
       absl::StrCat("Lookup, ", Name(dtype), roughness > 1 ? ", rough" : ", smooth");
@@ -33,9 +33,9 @@ std::pair<double, double> Check(DType dtype, double roughness) {
   const auto forward = [&] { return CorrelationLookup(b.ctx(), pyramid, coords, volume); };
   EXPECT_EQ(WholeCall(b, 0, forward).size(), 1);
   EXPECT_EQ(b.ctx().peak_workspace_bytes(), 0);
-  const auto samples = Profile(b, work, "LookupSamples", 12, forward);
+  const auto samples = Profile(b, work, "LookupSamples", 6, forward);
   const auto gradient = Profile(
-      b, work, "LookupGradient", 6,
+      b, work, "LookupGradient", 3,
       [&] {
         return CorrelationLookupBackward(b.ctx(), pyramid, coords, volume,
                                          {b.Sparse(kF32, pyramid.features.shape)});

@@ -66,6 +66,14 @@ void AddCrossEntropyKernels(Entries& e, DType dtype) {
             [=](Context& c, Out out) { return CrossEntropy(c, in, {loss, out}, options); });
     }
   }
+  // A row too long for the small batch's kernels. It is split, so the forward kernel runs too.
+  const CrossEntropyInputs long_row{e.Floats({1, (128 << 10) / SizeOf(dtype) + 1}),
+                                    y.Slice(0, 0, 1)};
+  for (const double smoothing : {0.0, 0.1}) {
+    e.Add("cross_entropy, long row", long_row.logits.shape, [=](Context& c, Out out) {
+      return CrossEntropy(c, long_row, {loss, out}, {.label_smoothing = smoothing});
+    });
+  }
   const TensorView bytes = e.b.PutIntegers({2, 3}, {0, 1, 2, 0, 1, 2}, kU8, Layout::kTransposed),
                    map = e.Floats({2, 3, 3});
   e.Add("cross_entropy, uint8 labels", {},

@@ -22,19 +22,31 @@ std::vector<Entry> InEveryDType(Workbench& b) {
 }
 
 // Fails each runtime call that `run` makes, in turn. Returns how many there were.
-int FailEachCall(const std::function<absl::Status()>& run) {
+int FailEachCall(const std::function<absl::Status()>& run, Context* used = nullptr) {
   const void* current = sim::CurrentContext();
   const int64_t resources = sim::LiveResources();
+  std::vector<size_t> launches_without_a_push;
   for (int skip = 0;; ++skip) {
+    sim::RecordLaunches();
     sim::InjectFailure(skip);
     const absl::Status status = run();
     const std::string call = sim::EndInjection();
+    if (used != nullptr) {
+      EXPECT_OK(used->Synchronize());
+    }
+    const size_t launches = sim::TakeLaunches().size();
     SCOPED_TRACE(call);
     EXPECT_EQ(sim::CurrentContext(), current);
     EXPECT_EQ(sim::LiveResources(), resources);
     if (call.empty()) {
       EXPECT_OK(status);
+      for (const size_t count : launches_without_a_push) EXPECT_EQ(count, launches);
       return skip;
+    }
+    // A Workspace selects its GPU once more, only to give its memory back. All work must be done.
+    if (call == "cuCtxPushCurrent" && status.ok() && launches > 0) {
+      launches_without_a_push.push_back(launches);
+      continue;
     }
     // A failed release leaves nothing to report, and Keel and CUB carry on after two queries.
     const bool harmless = absl::StrContains(call, "Free") || absl::StrContains(call, "Destroy") ||
@@ -76,7 +88,7 @@ TEST(Runtime, AFailedCallIsAStatusAndLeaksNothing) {
     SCOPED_TRACE(entry.name);
     ASSERT_OK(entry.run(b.ctx()));
     const Values want = b.Get(entry.output);
-    EXPECT_GT(FailEachCall([&] { return entry.run(b.ctx()); }), 5);
+    EXPECT_GT(FailEachCall([&] { return entry.run(b.ctx()); }, &b.ctx()), 5);
     EXPECT_EQ(b.Get(entry.output), want);
   }
 }

@@ -1,4 +1,5 @@
 #include "guards/internal/cuda/driver.h"
+#include "guards/internal/cuda/captures.h"
 
 #include <cuda.h>
 #include <cudaTypedefs.h>

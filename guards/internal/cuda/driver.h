@@ -11,20 +11,6 @@
 
 namespace keel::internal {
 
-// While any stream is being captured, CUDA forbids allocations and queries on all the others too,
-// and spoils the capture if one is made. This lifts that for the calling thread. The GPU must be
-// current.
-class OutsideCaptures {
- public:
-  OutsideCaptures() { cudaThreadExchangeStreamCaptureMode(&mode_); }
-  OutsideCaptures(const OutsideCaptures&) = delete;
-  OutsideCaptures& operator=(const OutsideCaptures&) = delete;
-  ~OutsideCaptures() { cudaThreadExchangeStreamCaptureMode(&mode_); }
-
- private:
-  cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
-};
-
 // InvalidArgument unless `stream` belongs to the primary context of that GPU, which is current.
 absl::Status CheckStreamOwner(Stream stream, int ordinal);
 

@@ -9,6 +9,7 @@
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "guards/internal/cuda/captures.h"
 #include "guards/internal/cuda/driver.h"
 #include "guards/internal/cuda/platform.h"
 #include "guards/status_macros.h"

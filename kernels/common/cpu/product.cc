@@ -1,6 +1,7 @@
 #include "kernels/common/cpu/product.h"
 
 #include <algorithm>
+#include <bit>
 
 #include "kernels/common/cpu/targets.h"
 
@@ -20,6 +21,28 @@ constexpr int kTileRows = HWY_TARGET <= HWY_AVX3 || !HWY_ARCH_X86 ? kPanelRows :
 // A panel of the left matrix keeps the direction of its source, so that packing it is a plain copy.
 constexpr int kRowPitch = kPackedDepth + 16, kColumnPitch = 16;
 
+// Widens a square that is a vector wide.
+template <typename T, typename A>
+HWY_INLINE void TransposeSquare(const T* from, int64_t pitch, A* to, int64_t to_pitch) {
+  constexpr int kSize = kLanes<A>, kRounds = std::countr_zero<unsigned>(kSize);
+  Vec<A> rows[kSize], mixed[kSize];
+#pragma GCC unroll 16
+  for (int i = 0; i < kSize; ++i) rows[i] = LoadWide(from + i * pitch);
+  // Each perfect shuffle moves one bit from the row's index to the column's.
+#pragma GCC unroll 4
+  for (int round = 0; round < kRounds; ++round) {
+#pragma GCC unroll 8
+    for (int i = 0; i < kSize / 2; ++i) {
+      mixed[2 * i] = hn::InterleaveWholeLower(Tag<A>(), rows[i], rows[i + kSize / 2]);
+      mixed[2 * i + 1] = hn::InterleaveWholeUpper(Tag<A>(), rows[i], rows[i + kSize / 2]);
+    }
+#pragma GCC unroll 16
+    for (int i = 0; i < kSize; ++i) rows[i] = mixed[i];
+  }
+#pragma GCC unroll 16
+  for (int i = 0; i < kSize; ++i) StoreRounded(rows[i], to + i * to_pitch);
+}
+
 // Widens `count` runs of `size` elements. Runs are `pitch` apart, and their elements `step`.
 template <typename A>
 HWY_NOINLINE void Pack(const TensorView& from, int64_t offset, int64_t pitch, int64_t step,
@@ -27,8 +50,23 @@ HWY_NOINLINE void Pack(const TensorView& from, int64_t offset, int64_t pitch, in
   WithFloat(from.dtype, [&]<typename T>(T) HWY_ATTR {
     if constexpr (std::is_same_v<Acc<T>, A>) {
       const T* run = from.as<T>() + offset;
-      for (int64_t i = 0; i < count; ++i, run += pitch)
-        GatherWide(run, step, size, to + i * to_pitch);
+      if (step == 1) {
+        for (int64_t i = 0; i < count; ++i, run += pitch, to += to_pitch) {
+          int64_t j = 0;
+          for (; j + kLanes<A> <= size; j += kLanes<A>) StoreRounded(LoadWide(run + j), to + j);
+          const int rest = static_cast<int>(size - j);
+          if (rest > 0) StoreRounded(LoadWide(run + j, rest), to + j, rest);
+        }
+        return;
+      }
+      const int64_t turned =
+          pitch == 1 && size % kLanes<A> == 0 ? count / kLanes<A> * kLanes<A> : 0;
+      for (int64_t j = 0; j < size; j += kLanes<A>) {
+        for (int64_t i = 0; i < turned; i += kLanes<A>)
+          TransposeSquare(run + j * step + i, step, to + i * to_pitch + j, to_pitch);
+      }
+      for (int64_t i = turned; i < count; ++i)
+        GatherWide(run + i * pitch, step, size, to + i * to_pitch);
     }
   });
 }

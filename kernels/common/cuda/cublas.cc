@@ -10,6 +10,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "guards/internal/context_state.h"
+#include "guards/internal/cuda/captures.h"
 #include "guards/status_macros.h"
 #include "kernels/common/multiply.h"
 #include "kernels/common/scalar.h"
@@ -73,8 +74,12 @@ absl::Status Run(Context& context, const MatrixProduct& product) {
   std::shared_ptr<void>& handle = context.state().cublas;
   if (handle == nullptr) {
     void* created = nullptr;
+    const OutsideCaptures outside;
     KEEL_CUBLAS_CALL(cublasLtCreate, &created);
-    handle.reset(created, KEEL_CUBLAS_FUNCTION(cublasLtDestroy));
+    handle.reset(created, [](void* used) {
+      const OutsideCaptures while_destroying;
+      KEEL_CUBLAS_FUNCTION(cublasLtDestroy)(used);
+    });
   }
   const bool f64 = product.out.dtype == DType::kF64;
   const auto destroy_layout = KEEL_CUBLAS_FUNCTION(cublasLtMatrixLayoutDestroy);

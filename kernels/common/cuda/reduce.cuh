@@ -46,6 +46,7 @@ __device__ __forceinline__ T GroupReduce(T value, int threads, Combine combine =
   __syncthreads();
   if (threadIdx.x % 32 == 0) partials[threadIdx.x / 32] = value;
   __syncthreads();
+  if (threads == 1024) return WarpReduce(partials[threadIdx.x % 32], 32, combine);  // Unrolled.
   return WarpReduce(partials[threadIdx.x & (threads / 32 - 1)], threads / 32, combine);
 }
 

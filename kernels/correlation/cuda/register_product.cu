@@ -77,6 +77,7 @@ __device__ __forceinline__ void Multiply(const Problem& p, const RegisterProduct
             second = own + second_start + part.row2 * plan.second_pitch + part.run * kSpan;
   const bool any = InBounds(second_row + second_rows - 1, place.height + second_rows - 1),
              active = part.Wanted(p, plan) && InBounds(second_row + part.row2, place.height);
+  if (kTiling == Tiling::kDilated && !any) return;  // It has no register for a count of its own.
   StreamChannels(loader, p.channels, plan.depth, any ? plan.steps : 0, [&](const float* stage) {
     const float *a = stage + first, *b = stage + second;
 #pragma unroll 1
@@ -98,6 +99,12 @@ __device__ __forceinline__ void Multiply(const Problem& p, const RegisterProduct
       }
     }
   });
+}
+
+// CUDA's own goes through an integer, and the compiler would then hold the sums as integers.
+__device__ float ShuffleXor(float value, int lanes) {
+  asm volatile("shfl.sync.bfly.b32 %0, %0, %1, 31, 0xffffffff;" : "+f"(value) : "r"(lanes));
+  return value;
 }
 
 template <Tiling kTiling>
@@ -124,7 +131,7 @@ __global__ void __launch_bounds__(ProductShapeOf(kTiling).most_threads,
   };
 #pragma unroll 1
   for (int lanes = 16; part.kSliced && lanes * plan.slices >= 32; lanes /= 2)
-    for_sums([&](float& sum, int) { sum += __shfl_xor_sync(kWholeWarp, sum, lanes); });
+    for_sums([&](float& sum, int) { sum += ShuffleXor(sum, lanes); });
   if (!part.Wanted(p, plan) || part.slice != 0) return;
 
   const Place& place = part.place;

@@ -24,8 +24,11 @@ enum class RowForm : uint8_t {
 // two f32 steps of a logit near it, however small the logit is. So larger caps go to kGeneral.
 inline constexpr float kMostQuickCap = 64;
 
-// The later forms need more registers, so they take fewer threads.
-constexpr int MaxRowThreads(RowForm form) { return form >= RowForm::kCapped ? 512 : 1024; }
+// The later forms need more registers, so they take fewer threads. So does a small batch's kernel,
+// which does the work of three.
+constexpr int MaxRowThreads(RowForm form, bool small_batch) {
+  return small_batch || form >= RowForm::kCapped ? 512 : 1024;
+}
 
 struct RowPlan {
   int group_bits;       // 2^group_bits threads share a row. More than a warp means the whole block.
@@ -34,7 +37,8 @@ struct RowPlan {
   uint32_t* finished_blocks = nullptr;  // If set, the last block publishes the totals.
 };
 using RowKernel = void (*)(Problem, RowPlan);
-RowKernel GetRowKernel(DType dtype, RowForm form, bool gradient);  // f64 is only kGeneral.
+// f64 is only kGeneral.
+RowKernel GetRowKernel(DType dtype, RowForm form, bool gradient, bool small_batch);
 
 enum class Staging : uint8_t {
   kNone,    // Threads read global memory.

@@ -24,6 +24,12 @@ RowForm FormOf(const Problem& p) {
                                                                   : RowForm::kGeneral;
 }
 
+// It is bound by its launches, so one does everything.
+bool SmallBatch(const Operation& op, const Problem& p) {
+  return p.rows <= TuningOf(op).small_batch_rows &&
+         p.classes * SizeOf(p.dtype) <= TuningOf(op).small_batch_row_bytes;
+}
+
 // Launches a kernel that writes `partials` totals, and then publishes their sum.
 template <typename Kernel, typename... Plan>
 absl::Status LaunchAndReduce(Operation& op, Kernel kernel, const LaunchConfig& config,
@@ -90,16 +96,17 @@ absl::Status LaunchRows(Operation& op, Problem p, int group) {
         std::clamp<int64_t>(Batches(p, p.classes, group) - 1, 0,
                             (op.limits().shared_bytes_per_block - kReductionBytes) / batch_bytes));
   }
-  const RowKernel kernel = GetRowKernel(p.dtype, FormOf(p), gradient);
+  const RowKernel kernel = GetRowKernel(p.dtype, FormOf(p), gradient, SmallBatch(op, p));
   const LaunchConfig config{blocks, threads, plan.cached_batches * batch_bytes};
   const int64_t partials = group > 32 ? blocks : blocks * threads / 32;
-  // A small batch is bound by its launches, so one does everything.
   plan.weighs = gradient && p.needs_denominator() && p.denominator == nullptr;
-  if (p.reduces() && p.phase != Phase::kSummarize && blocks > 0 &&
-      p.rows <= TuningOf(op).small_batch_rows)
-    plan.finished_blocks = op.context().state().gpu->block_counter();
-  if (plan.finished_blocks == nullptr)
+  if (!p.reduces() || p.phase == Phase::kSummarize || blocks == 0 || !SmallBatch(op, p))
     return LaunchAndReduce(op, kernel, config, partials, p, plan);
+  plan.finished_blocks = op.context().state().gpu->block_counter();
+  if (plan.finished_blocks == nullptr) {  // A graph needs its own, since it can run at any time.
+    KEEL_ASSIGN_OR_RETURN(plan.finished_blocks, op.Scratch<uint32_t>(1));
+    KEEL_RETURN_IF_ERROR(op.Zero(plan.finished_blocks, sizeof(uint32_t)));
+  }
   KEEL_ASSIGN_OR_RETURN(p.partial_totals, op.Scratch<Totals>(partials));
   return op.Launch(kernel, config, p, plan);
 }
@@ -125,8 +132,7 @@ absl::Status LaunchSplitRows(Operation& op, Problem p) {
 absl::Status Softmax(OnCuda, Operation& op, Problem p) {
   const bool tiles =
       p.inner > 1 || (p.classes <= TuningOf(op).tile_max_classes && p.phase == Phase::kWhole);
-  if (tiles || p.counts_rows || p.rows > TuningOf(op).small_batch_rows)
-    KEEL_RETURN_IF_ERROR(Weigh(op, p));
+  if (tiles || p.counts_rows || !SmallBatch(op, p)) KEEL_RETURN_IF_ERROR(Weigh(op, p));
   if (tiles) return LaunchTiles(op, p);
 
   constexpr int64_t kMaxRun = 1 << 30;  // Classes within a run are counted in 32 bits.
@@ -144,7 +150,8 @@ absl::Status Softmax(OnCuda, Operation& op, Problem p) {
   p.splits = split ? CeilDiv(p.classes, p.split_classes) : 1;
   if (split || (p.phase == Phase::kFinish && !p.grad)) return LaunchSplitRows(op, p);
 
-  const int most = p.grad ? MaxRowThreads(FormOf(p)) : TuningOf(op).forward_max_threads;
+  const int most =
+      p.grad ? MaxRowThreads(FormOf(p), SmallBatch(op, p)) : TuningOf(op).forward_max_threads;
   int group = 2;  // Two lanes fill a sector.
   while (group < most &&
          Batches(p, p.classes, group) > (p.rows * group < wanted ? 1 : TuningOf(op).batches))

@@ -35,13 +35,7 @@ class RowWorker {
 
  public:
   __device__ RowWorker(const Problem& p, const RowPlan& plan, int64_t row, int64_t begin, int size)
-      : p_(p),
-        plan_(plan),
-        row_(row),
-        begin_(begin),
-        x_(p.logits.At<const T>(row, 0) + begin),
-        group_(InRegister(1 << plan.group_bits)),
-        lane_(InRegister(threadIdx.x & (group_ - 1))) {
+      : p_(p), plan_(plan), row_(row), begin_(begin), x_(p.logits.At<const T>(row, 0) + begin) {
     head_ = Min((kSize - Misalignment(x_)) & (kSize - 1), size);
     vectors_ = static_cast<unsigned>(size - head_) / kSize;
     edges_ = size - vectors_ * kSize;
@@ -126,8 +120,8 @@ class RowWorker {
   }
 
  private:
-  __device__ int group() const { return group_; }
-  __device__ int lane() const { return lane_; }
+  __device__ int group() const { return 1 << plan_.group_bits; }
+  __device__ int lane() const { return threadIdx.x & (group() - 1); }
   __device__ T* Gradient() const { return p_.grad.At<T>(row_, 0) + begin_; }
   __device__ A Capped(A x) const { return cross_entropy::Capped<T, kForm>(p_, x); }
 
@@ -205,7 +199,6 @@ class RowWorker {
   const RowPlan& plan_;
   const int64_t row_, begin_;
   const T* const x_;
-  const int group_, lane_;
   int head_, vectors_, edges_, whole_batches_;
   bool ragged_;
   Vector<T> batch_[kBatchVectors];
@@ -245,8 +238,8 @@ __device__ void PublishIfLast(const Problem& p, const RowPlan& plan) {
   p.Publish<A>(totals);
 }
 
-template <typename T, RowForm kForm, bool kGradient>
-__global__ void __launch_bounds__(MaxRowThreads(kForm), 1)
+template <typename T, RowForm kForm, bool kGradient, bool kSmallBatch>
+__global__ void __launch_bounds__(MaxRowThreads(kForm, kSmallBatch), 1)
     CrossEntropyRows(const __grid_constant__ Problem p, const __grid_constant__ RowPlan plan) {
   using A = Acc<T>;
   const int group = 1 << plan.group_bits, lane = threadIdx.x & (group - 1);
@@ -261,7 +254,7 @@ __global__ void __launch_bounds__(MaxRowThreads(kForm), 1)
   const int64_t begin = split * p.split_classes;
   const int size = exists ? static_cast<int>(Min(p.split_classes, p.classes - begin)) : 0;
   const Label<A> label = exists ? p.ReadLabel<A>(row, concludes) : Label<A>{};
-  const A share = kGradient && plan.weighs ? 1 / SumWeights<A>(p) : 1;
+  const A share = kSmallBatch && kGradient && plan.weighs ? 1 / SumWeights<A>(p) : 1;
   RowWorker<T, kForm> worker(p, plan, row, begin, size);
 
   Summary<A> s;
@@ -298,7 +291,8 @@ __global__ void __launch_bounds__(MaxRowThreads(kForm), 1)
       weight += __shfl_xor_sync(kWholeWarp, weight, step);
     }
     if (lane == 0 && threadIdx.x % 32 == 0) {
-      volatile Totals& mine = p.partial_totals[GlobalThread() >> Max(plan.group_bits, 5)];
+      std::conditional_t<kSmallBatch, volatile Totals, Totals>& mine =
+          p.partial_totals[GlobalThread() >> Max(plan.group_bits, 5)];
       mine.loss = sum;
       mine.weight = weight;
     }
@@ -313,24 +307,30 @@ __global__ void __launch_bounds__(MaxRowThreads(kForm), 1)
     if (lane == 0 && InBounds(label.local - begin, size))
       worker.WriteTarget(static_cast<int>(label.local - begin), s, slope);
   }
-  if (plan.finished_blocks != nullptr) PublishIfLast<A>(p, plan);
+  if (kSmallBatch && plan.finished_blocks != nullptr) PublishIfLast<A>(p, plan);
 }
 
 template <typename T, RowForm kForm>
-RowKernel KernelOf(bool gradient) {
-  return gradient ? CrossEntropyRows<T, kForm, true> : CrossEntropyRows<T, kForm, false>;
+RowKernel KernelOf(bool gradient, bool small_batch) {
+  // The later forms have the registers to serve any batch.
+  constexpr bool kAny = kForm >= RowForm::kCapped;
+  if (small_batch)
+    return gradient ? CrossEntropyRows<T, kForm, true, true>
+                    : CrossEntropyRows<T, kForm, false, true>;
+  return gradient ? CrossEntropyRows<T, kForm, true, kAny>
+                  : CrossEntropyRows<T, kForm, false, kAny>;
 }
 
 }  // namespace
 
-RowKernel GetRowKernel(DType dtype, RowForm form, bool gradient) {
+RowKernel GetRowKernel(DType dtype, RowForm form, bool gradient, bool small_batch) {
   return WithFloat(dtype, [=]<typename T>(T) -> RowKernel {
     if constexpr (!std::is_same_v<T, double>) {
-      if (form == RowForm::kPlain) return KernelOf<T, RowForm::kPlain>(gradient);
-      if (form == RowForm::kSmoothed) return KernelOf<T, RowForm::kSmoothed>(gradient);
-      if (form == RowForm::kCapped) return KernelOf<T, RowForm::kCapped>(gradient);
+      if (form == RowForm::kPlain) return KernelOf<T, RowForm::kPlain>(gradient, small_batch);
+      if (form == RowForm::kSmoothed) return KernelOf<T, RowForm::kSmoothed>(gradient, small_batch);
+      if (form == RowForm::kCapped) return KernelOf<T, RowForm::kCapped>(gradient, small_batch);
     }
-    return KernelOf<T, RowForm::kGeneral>(gradient);
+    return KernelOf<T, RowForm::kGeneral>(gradient, small_batch);
   });
 }
 

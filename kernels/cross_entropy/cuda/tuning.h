@@ -36,6 +36,7 @@ struct Tuning {
   // Up to this many rows, each block of the row kernel sums the mean's denominator for itself, and
   // the last to finish sums the loss.
   int small_batch_rows = 1024;
+  int small_batch_row_bytes = 128 << 10;  // What its smaller blocks keep on chip.
 };
 
 // Older GPUs have half the bandwidth for each multiprocessor, or less.

@@ -179,14 +179,16 @@ absl::Status Head::StartGradients(Operation& op) {
   KEEL_ASSIGN_OR_RETURN(const TensorView inverse_gain, workspace_.Allocate(wide(), {}));
   if (f16) inverse_gain_ = inverse_gain;
   KEEL_RETURN_IF_ERROR(WithAccumulator(wide(), [&]<typename A>(A) {
-    // The z term adds 2 z lse to a row's weight. This leaves room for an lse of 1000.
-    const A headroom = f16 ? static_cast<A>(1 + 256 * call_.options.loss.z_loss) : 0;
     return RunStep(op,
                    ScaleUpstream<A>{{first, second},
                                     static_cast<A>(!call_.log_probs),
                                     call_.per_row() ? kept_.as<int64_t>() : nullptr,
                                     count,
-                                    headroom,
+                                    call_.per_row() ? labels_.as<int64_t>() : nullptr,
+                                    call_.options.loss.ignore_index,
+                                    f16,
+                                    static_cast<A>(call_.options.loss.z_loss),
+                                    denominator_.present() && !call_.in.divisor.present(),
                                     weight_.as<A>(),
                                     denominator_.as<A>(),
                                     call_.classes(),

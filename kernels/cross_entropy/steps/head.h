@@ -58,19 +58,23 @@ template <typename A>
 struct ScaleUpstream {
   KEEL_STEP void operator()(int64_t, Team team) const {
     const auto value = [&](int which, int64_t i) -> A {
+      if (labels != nullptr && (labels[i] == ignore_index || !InBounds(labels[i], classes)))
+        return 0;
       const AnyArray& array = which == 0 ? upstream[0] : upstream[1];
       return array ? array.Load<A>(picks != nullptr ? picks[i] : i) : which == 0 ? if_absent : 0;
     };
     A gain = 1;
-    if (headroom > 0) {
+    if (scales) {
       A largest = 0, heaviest = weight != nullptr ? 0 : 1;
       for (int64_t i = team.lane(); i < count; i += team.size())
         largest = Max(largest, std::fabs(value(0, i)) + kEntropySlope * std::fabs(value(1, i)));
       for (int64_t c = team.lane(); c < classes && weight != nullptr; c += team.size())
         heaviest = Max(heaviest, std::fabs(weight[c]));
-      const auto bound =
-          static_cast<float>(team.Least(-largest) * team.Least(-heaviest) * headroom /
-                             (denominator != nullptr ? std::fabs(*denominator) : 1));
+      heaviest = -team.Least(-heaviest);
+      // The z term adds 2 z lse to a row's weight. This leaves room for an lse of 1000.
+      const A row = heaviest + 256 * z_loss * (z_is_weighed ? heaviest : 1);
+      const auto bound = static_cast<float>(-team.Least(-largest) * row /
+                                            (denominator != nullptr ? std::fabs(*denominator) : 1));
       if (bound > 0x1p-100F && bound < 0x1p100F)
         gain = BitCast<float>(((254U + 12) << 23) - (BitCast<uint32_t>(bound) & 0x7F800000));
     }
@@ -88,7 +92,11 @@ struct ScaleUpstream {
   A if_absent;
   const int64_t* picks;
   int64_t count;
-  A headroom;  // How far the options can raise a gradient. 0 for no scaling.
+  const int64_t* labels;  // If each row has its own upstream. One that does not count gets 0.
+  int64_t ignore_index;
+  bool scales;
+  A z_loss;
+  bool z_is_weighed;  // As in a mean that divides by the sum of the weights.
   const A *weight, *denominator;
   int64_t classes;
   A *scaled, *inverse_gain;  // [2][count], and a scalar.
@@ -101,7 +109,7 @@ struct SumChunks {
     double sum = 0;
     for (int64_t i = team.lane(); i < chunks; i += team.size()) sum += losses[i];
     // A mean of no rows is NaN, also where there was no chunk.
-    sum = team.Sum(sum) + (denominator != nullptr ? 0 / *denominator : 0);
+    sum = team.Sum(sum) + (chunks == 0 && denominator != nullptr ? 0 / *denominator : 0);
     if (team.lane() == 0) loss.Store(0, static_cast<A>(sum));
   }
 

@@ -227,6 +227,23 @@ TEST_P(HeadTest, F16GradientsNeitherUnderflowNorOverflow) {
   }
 }
 
+TEST_P(HeadTest, F16GradientsAreScaledForWhatCounts) {
+  const TensorView input = bench->Put(kF16, {2, 1}, {1, 1}), gradient = bench->Out(kF32, {2, 1});
+  LinearCrossEntropyInputs in{input, bench->Put(kF16, {2, 1}, {0, 0}),
+                              bench->PutIndices({0, -100})};
+  in.grad_loss = bench->Put(kF32, {2}, {1, 1e15});
+  ASSERT_OK(LinearCrossEntropy(ctx(), in, {.grad_linear_weight = gradient},
+                               {{.reduction = Reduction::kNone}}));
+  EXPECT_EQ(bench->Get(gradient), (Values{-0.5, 0.5}));
+
+  // The z term does not shrink with the class weights. Its slope is 2 z lse.
+  in = {
+      input, bench->Put(kF16, {2, 1}, {20, 0}), in.labels, {}, bench->Put(kF32, {2}, {1e-6, 1e-6})};
+  ASSERT_OK(LinearCrossEntropy(ctx(), in, {.grad_linear_weight = gradient},
+                               {{.reduction = Reduction::kSum, .z_loss = 0.01}}));
+  EXPECT_NEAR(bench->Get(gradient)[0], 0.4, 0.4 * 0x1p-11);
+}
+
 TEST_P(HeadTest, ABadLabelInTheLastChunkIsReportedWhereItIs) {
   Random random(1);
   Integers labels = random.Below(12, 9);

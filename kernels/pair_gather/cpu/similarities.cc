@@ -99,8 +99,9 @@ HWY_NOINLINE HWY_FLATTEN void Row(const SimilarityBlock<A>& block, const Loss lo
     const int64_t *labels = block.data.labels + first, label = block.data.labels[anchor];
     KEEL_SIMD()
     for (int j = 0; j < size; ++j) {
-      as_positive[j] = labels[j] == label ? 1 : 0;
-      as_negative[j] = 1 - as_positive[j];
+      const A pair = Loss::kTwoSided && (label | labels[j]) < 0 ? 0 : 1;
+      as_positive[j] = labels[j] == label ? pair : 0;
+      as_negative[j] = pair - as_positive[j];
     }
     if (const int twin = block.sets.Twin(anchor); block.partners.Has(twin))
       as_positive[twin - first] = as_negative[twin - first] = 0;
@@ -131,7 +132,7 @@ HWY_NOINLINE HWY_FLATTEN void Row(const SimilarityBlock<A>& block, const Loss lo
   if (!block.mutual) {
     p = positives.Weigh(own);
     n = negatives.Weigh(own);
-  } else if constexpr (std::is_same_v<Loss, InfoNce<A>>) {  // No other loss is symmetric.
+  } else if constexpr (Loss::kTwoSided) {
     const Slopes<A>* partners = block.data.slopes + first;
     const auto both = [&](bool positive, A s, int j) {
       const Slopes<A>& theirs = partners[positive ? places[j] : j];

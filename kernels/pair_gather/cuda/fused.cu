@@ -121,7 +121,7 @@ class Walk {
 
   // Calls visit(value, positive, k, partner) for this lane's pairs, where k is the partner's place
   // in the tile. With kWrites, the result replaces the value, and 0 those that are no pairs.
-  template <bool kWrites, typename Visit>
+  template <bool kWrites, typename Loss, typename Visit>
   __device__ void ForPairs(Visit visit) const {
     struct alignas(16) Four {
       float at[4];
@@ -133,7 +133,8 @@ class Walk {
       KEEL_UNROLL
       for (int e = 0; e < 4; ++e) {
         const int k = base + e, partner = first_partner_ + k;
-        four.at[e] = partner < end_ && partner != twin_
+        const bool bad = Loss::kTwoSided && (label_ | partners().labels[k]) < 0;
+        four.at[e] = partner < end_ && partner != twin_ && !bad
                          ? visit(four.at[e], partners().labels[k] == label_, k, partner)
                          : 0;
       }
@@ -234,7 +235,7 @@ __global__ void __launch_bounds__(kFusedThreads, 3)
   AnchorSums<float> sums, earlier;
   walk.Run([&](int step) {
     WithLoss(plan.settings, [&]<typename Loss>(const Loss& loss) {
-      walk.template ForPairs<false>([&](float distance, bool positive, int, int partner) {
+      walk.template ForPairs<false, Loss>([&](float distance, bool positive, int, int partner) {
         const float value = ValueFor<Loss>(distance, walk.euclidean());
         if (Loss::kTermsNeedSlopes && plan.second_sweep) {
           positive ? sums.positives.AddTerms(loss, true, value, slopes)
@@ -279,7 +280,7 @@ __global__ void __launch_bounds__(kFusedThreads, 2)
     float weights = 0;
     Two<float> by = {};
     WithLoss(plan.settings, [&]<typename Loss>(const Loss& loss) {
-      walk.template ForPairs<true>([&](float distance, bool positive, int k, int partner) {
+      walk.template ForPairs<true, Loss>([&](float distance, bool positive, int k, int partner) {
         const float value = ValueFor<Loss>(distance, walk.euclidean());
         const Slopes<float> theirs = walk.partners().slopes[k];
         const float factor = sizeof(T) == 2 ? walk.partners().factors[k] : 1;

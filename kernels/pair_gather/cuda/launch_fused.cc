@@ -20,10 +20,10 @@ void Divide(const Operation& op, FusedPlan& plan, const Span (&own)[2], int grou
                           tiles(plan.sets.first, kPartnerRows)};
   const int64_t all_steps = groups * (int64_t{tiles(own[0], kOwnRows)} * partners[0] +
                                       int64_t{tiles(own[1], kOwnRows)} * partners[1]);
+  const Tuning tuning = TuningFor(op.limits(), kTunings);
   const int64_t steps = std::max<int64_t>(
-      CeilDiv(all_steps, op.limits().multiprocessors *
-                             TuningFor(op.limits(), kTunings).blocks_per_multiprocessor),
-      1);
+      CeilDiv(all_steps, op.limits().multiprocessors * tuning.blocks_per_multiprocessor),
+      tuning.fewest_partner_tiles);
   for (int set = 0; set < 2; ++set) {
     const int splits = std::max<int>(partners[set] / steps, 1);
     plan.sweeps[set] = {own[set], splits, tiles(own[set], kOwnRows) * groups * splits};

@@ -17,6 +17,8 @@ struct Tuning {
   int similarity_bytes = 64 << 20;
   // A product's depth, or a sweep's partners, are split until there are this many blocks.
   int blocks_per_multiprocessor = 3;
+  // A block of a sweep takes at least this many tiles of partners, for each load of its own rows.
+  int fewest_partner_tiles = 1;
 };
 
 inline constexpr Tuning kTunings[] = {

@@ -17,7 +17,7 @@ struct Circle : LossDefaults<A> {
     return (positive ? -gamma : gamma) * Max(positive ? 1 + margin - s : s + margin, 0);
   }
   KEEL_HOST_DEVICE A Exponent(bool positive, A s) const {
-    return Factor(positive, s) * (s - (positive ? 1 - margin : margin));
+    return Logit(Factor(positive, s), s - (positive ? 1 - margin : margin));
   }
   KEEL_HOST_DEVICE Conclusion<A> Conclude(const AnchorSums<A>& sums) const {
     const auto& [p, n] = sums;
@@ -28,7 +28,7 @@ struct Circle : LossDefaults<A> {
   }
   KEEL_HOST_DEVICE A Slope(bool positive, A s, int /*partner*/, const Slopes<A>& slopes) const {
     return Factor(positive, s) *
-           Exp(Exponent(positive, s) - (positive ? slopes.first : slopes.second));
+           ShareOf(Exponent(positive, s), positive ? slopes.first : slopes.second);
   }
 
   A margin, gamma;

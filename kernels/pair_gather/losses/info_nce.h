@@ -11,13 +11,17 @@ namespace keel::internal::pair_gather {
 template <typename A>
 struct InfoNce : SupCon<A> {
   using SupCon<A>::SupCon;
+  static constexpr bool kTwoSided = true;
 
   KEEL_HOST_DEVICE Conclusion<A> Conclude(AnchorSums<A> sums) const {
     auto& [p, n] = sums;
     if (p.count == 0) return Conclusion<A>::None();
     n.softmax.Merge(p.softmax);
     const A lse = n.softmax.LogSumExp();
-    return Conclusion<A>::Of(p.count * lse - p.terms.first, p.count, {lse - std::log(p.count), 1});
+    return Conclusion<A>::Of(p.count * lse - p.terms.first, p.count, {lse, p.count});
+  }
+  KEEL_HOST_DEVICE A Slope(bool positive, A s, int /*partner*/, const Slopes<A>& slopes) const {
+    return slopes.second * ShareOf(Logit(this->scale, s), slopes.first) - (positive ? 1 : 0);
   }
 };
 

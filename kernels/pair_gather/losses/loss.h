@@ -55,6 +55,25 @@ struct LossSettings {
   const Totals* totals = nullptr;  // Once they are known.
 };
 
+// A product that is rounded alike wherever it stands. Fused into a later difference it would not
+// be, and a large logit would then not cancel against its own log-sum-exp.
+template <typename A>
+KEEL_HOST_DEVICE A Logit(A scale, A value) {
+#ifdef __CUDA_ARCH__
+  if constexpr (sizeof(A) == 4) return __fmul_rn(scale, value);
+  return static_cast<A>(__dmul_rn(scale, value));
+#else
+  return scale * value + A{0};  // Only this sum can be fused with it.
+#endif
+}
+
+// A logit's share of a softmax. A GPU may have summed its similarity in another order before.
+template <typename A>
+KEEL_HOST_DEVICE A ShareOf(A logit, A lse) {
+  const A below = logit - lse;
+  return Exp(below > 0 ? 0 : below);
+}
+
 // What an anchor keeps for its gradient. Their meaning is the loss's own.
 template <typename A>
 struct alignas(16) Slopes {
@@ -128,6 +147,8 @@ struct LossDefaults {
   static constexpr bool kOfDistances = false, kNeedsHardest = false;
   // Whether Terms() reads the slopes that the exponents alone give, which takes a second sweep.
   static constexpr bool kTermsNeedSlopes = false;
+  // Whether keys are anchors too. A query with a bad target is then no partner of theirs.
+  static constexpr bool kTwoSided = false;
 
   KEEL_HOST_DEVICE static constexpr bool HasExponent(bool /*positive*/) { return true; }
   KEEL_HOST_DEVICE static constexpr bool HasTerms(bool /*positive*/) { return false; }

@@ -14,7 +14,7 @@ struct MultiSimilarity : LossDefaults<A> {
       : alpha(s.values[0]), beta(s.values[1]), base(s.values[2]) {}
 
   KEEL_HOST_DEVICE A Exponent(bool positive, A s) const {
-    return (positive ? -alpha : beta) * (s - base);
+    return Logit(positive ? -alpha : beta, s - base);
   }
   KEEL_HOST_DEVICE Conclusion<A> Conclude(const AnchorSums<A>& sums) const {
     const auto& [p, n] = sums;
@@ -23,7 +23,7 @@ struct MultiSimilarity : LossDefaults<A> {
     return Conclusion<A>::Of(near / alpha + far / beta, 1, {near, far});
   }
   KEEL_HOST_DEVICE A Slope(bool positive, A s, int /*partner*/, const Slopes<A>& slopes) const {
-    const A share = Exp(Exponent(positive, s) - (positive ? slopes.first : slopes.second));
+    const A share = ShareOf(Exponent(positive, s), positive ? slopes.first : slopes.second);
     return positive ? -share : share;
   }
 

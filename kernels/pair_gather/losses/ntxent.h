@@ -16,17 +16,17 @@ struct NtXent : LossDefaults<A> {
 
   KEEL_HOST_DEVICE explicit NtXent(const LossSettings<A>& s) : scale(s.Scale()) {}
 
-  KEEL_HOST_DEVICE A Exponent(bool /*positive*/, A s) const { return scale * s; }
+  KEEL_HOST_DEVICE A Exponent(bool /*positive*/, A s) const { return Logit(scale, s); }
   KEEL_HOST_DEVICE Two<A> Terms(bool /*positive*/, A s, const Slopes<A>& slopes) const {
-    return {Softplus(slopes.first - scale * s), Sigmoid(slopes.first - scale * s)};
+    return {Softplus(slopes.first - Logit(scale, s)), Sigmoid(slopes.first - Logit(scale, s))};
   }
   KEEL_HOST_DEVICE Conclusion<A> Conclude(const AnchorSums<A>& sums) const {
     const auto& [p, n] = sums;
     return Conclusion<A>::Of(p.terms.first, p.count, {n.softmax.LogSumExp(), p.terms.second});
   }
   KEEL_HOST_DEVICE A Slope(bool positive, A s, int /*partner*/, const Slopes<A>& slopes) const {
-    return positive ? -Sigmoid(slopes.first - scale * s)
-                    : Exp(scale * s - slopes.first) * slopes.second;
+    return positive ? -Sigmoid(slopes.first - Logit(scale, s))
+                    : ShareOf(Logit(scale, s), slopes.first) * slopes.second;
   }
 
   A scale;

@@ -17,9 +17,9 @@ struct SupCon : LossDefaults<A> {
 
   KEEL_HOST_DEVICE explicit SupCon(const LossSettings<A>& s) : scale(s.Scale()) {}
 
-  KEEL_HOST_DEVICE A Exponent(bool /*positive*/, A s) const { return scale * s; }
+  KEEL_HOST_DEVICE A Exponent(bool /*positive*/, A s) const { return Logit(scale, s); }
   KEEL_HOST_DEVICE Two<A> Terms(bool /*positive*/, A s, const Slopes<A>& /*slopes*/) const {
-    return {scale * s, 0};
+    return {Logit(scale, s), 0};
   }
   KEEL_HOST_DEVICE Conclusion<A> Conclude(AnchorSums<A> sums) const {
     auto& [p, n] = sums;
@@ -30,7 +30,7 @@ struct SupCon : LossDefaults<A> {
     return Conclusion<A>::Of(lse - p.terms.first / p.count, 1, {lse, 1 / p.count});
   }
   KEEL_HOST_DEVICE A Slope(bool positive, A s, int /*partner*/, const Slopes<A>& slopes) const {
-    return Exp(scale * s - slopes.first) - (positive ? slopes.second : 0);
+    return ShareOf(Logit(scale, s), slopes.first) - (positive ? slopes.second : 0);
   }
 
   A scale;

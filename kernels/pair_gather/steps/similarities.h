@@ -62,6 +62,7 @@ struct SimilarityBlock {
     // Calls visit(positive, similarity, times) for each side that the pair is on.
     const auto for_sides = [&](int j, auto visit) {
       const int partner = partners.begin + j;
+      if (Loss::kTwoSided && (label | data.labels[partner]) < 0) return;
       const A s = similarities[r * pitch + j] * (factor * data.factors[partner]);
       const bool same = data.labels[partner] == label;
       const int p = counts.data ? counts.Row(true, r)[j] : same && partner != twin,

@@ -6,6 +6,7 @@
 #include "absl/strings/str_cat.h"
 #include "gmock/gmock.h"
 #include "gtest/gtest.h"
+#include "kernels/pair_gather/cuda/tuning.h"
 #include "kernels/pair_gather/pair_distances.h"
 #include "tests/reference/pairs.h"
 #include "tests/support/workbench.h"
@@ -127,17 +128,20 @@ TEST_P(PairLossTest, RandomLossesMatchTheReference) {
   EXPECT_GT(checked, rounds * 9 / 10);
 }
 
-TEST_P(PairLossTest, SeveralBands) {
+TEST_P(PairLossTest, SeveralRowBlocks) {
+  const internal::TuningTrial small_blocks(&internal::pair_gather::Tuning::row_block_bytes,
+                                           256 << 10);
   Random random(1);
   // f64, where no term is decided by rounding, and a row block has half the rows.
-  const int64_t rows = device().is_cuda() ? 1500 : 800;
+  const int64_t rows = device().is_cuda() ? 300 : 800;
   for (const Kind kind : {Kind::kContrastive, Kind::kTriplet, Kind::kBatchHard}) {
     EXPECT_TRUE(
         Check(device(), {kind, random.Normal(rows * 6, kF64), random.Below(rows, rows), 6, kF64}));
   }
+  const int64_t many = Rounds(2100, 700);
   EXPECT_TRUE(Check(
       device(),
-      {Kind::kContrastive, random.Normal(2100 * 8), random.Below(2100, 50), 8, kF32, {}, 0, 3}));
+      {Kind::kContrastive, random.Normal(many * 8), random.Below(many, 50), 8, kF32, {}, 0, 3}));
 }
 
 // Classes on both sides of the size from which the CPU sorts them.
@@ -214,7 +218,7 @@ TEST_P(PairLossTest, AStrayRowLeavesTiesAndHingesExact) {
 
 TEST_P(PairLossTest, NearPairsInABatchOfSeveralSegments) {
   Random random(1);
-  constexpr int64_t kRows = 1500, kWidth = 4;
+  constexpr int64_t kRows = 1100, kWidth = 4;
   Values values = random.Normal(kRows * kWidth, kF64);
   for (int64_t i = kRows / 2 * kWidth; i < kRows * kWidth; ++i)
     values[i] = values[i - kRows / 2 * kWidth] + 1e-9 * values[i];

@@ -195,15 +195,39 @@ TEST_P(SoftmaxLossTest, WorkedCases) {
              {0.064702, 0.564094, 2.419135}, 3e-6));
 }
 
+// Each positive outweighs every negative entirely, so the loss and its gradient are exactly 0.
+TEST_P(SoftmaxLossTest, HugeLogitsCancel) {
+  for (const DType dtype : {kF32, kF64}) {
+    const TensorView x = bench->Put(dtype, {4, 2}, {1000.1, 0, 1000.1, 0, 0, 1000.3, 0, 1000.3}),
+                     labels = bench->PutIndices({0, 0, 1, 1}), two = x.Slice(0, 1, 3);
+    const std::pair<SoftmaxLoss, SoftmaxLossInputs> cases[] = {
+        {InfoNce{.scale = 20.3}, {two, {}, two}},
+        {InfoNce{.scale = 1e9 / 7, .symmetric = true}, {two, {}, two}},
+        {SupCon{.temperature = 0.07}, {x, labels}},
+        {NtXent{.temperature = 1e-11}, {x, labels}}};
+    for (const auto& [loss, in] : cases) {
+      const SoftmaxLossOutputs out{bench->Out(dtype, {}), bench->Out(dtype, in.embeddings.shape)};
+      ASSERT_OK(SoftmaxPairLoss(ctx(), loss, in, out, {.normalize = false}));
+      EXPECT_EQ(bench->Scalar(out.loss), 0) << loss.index();
+      EXPECT_THAT(bench->Get(out.grad_embeddings), Each(0.0)) << loss.index();
+    }
+  }
+}
+
 TEST_P(SoftmaxLossTest, ABadTargetIsReportedAndLeftOut) {
   const TensorView all = bench->Put(kF32, {7, 4}, Random(1).Normal(28)), keys = all.Slice(0, 3, 7),
                    targets = bench->PutIndices({2, 0, 4});
-  for (const SoftmaxLoss& loss : {SoftmaxLoss(InfoNce{}), SoftmaxLoss(SigLip{})}) {
+  for (const SoftmaxLoss& loss :
+       {SoftmaxLoss(InfoNce{}), SoftmaxLoss(InfoNce{.symmetric = true}), SoftmaxLoss(SigLip{})}) {
     const auto run = [&](int64_t rows) {
-      const SoftmaxLossOutputs out{bench->Out(kF32, {}), {}, bench->Out(kF32, keys.shape)};
+      const SoftmaxLossOutputs out{bench->Out(kF32, {}), bench->Out(kF32, {rows, 4}),
+                                   bench->Out(kF32, keys.shape)};
       EXPECT_OK(SoftmaxPairLoss(ctx(), loss,
                                 {all.Slice(0, 0, rows), targets.Slice(0, 0, rows), keys}, out));
-      return std::pair(bench->Scalar(out.loss), bench->Get(out.grad_ref_embeddings));
+      Values grads = bench->Get(out.grad_embeddings);
+      grads.resize(12);  // An absent query has a gradient of 0.
+      std::ranges::copy(bench->Get(out.grad_ref_embeddings), std::back_inserter(grads));
+      return std::pair(bench->Scalar(out.loss), grads);
     };
     const auto good = run(2), bad = run(3);
     EXPECT_TRUE(Faults(ctx().Synchronize(), {"target[2] = 4 is outside [0, 4). 1 of 3", "4 keys"}));

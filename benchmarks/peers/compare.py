@@ -56,6 +56,7 @@ def peak_bytes(run: Run, device: torch.device) -> int:
 
 
 def agreeing_runs(case: Case, disputes: list[str]) -> dict[str, Run]:
+    """Keel's and its peers'. Each runs once here, as do the yardsticks."""
     runs = {"keel": case.keel}
     ours = case.keel().float()
     for name, make in case.peers.items():
@@ -70,19 +71,21 @@ def agreeing_runs(case: Case, disputes: list[str]) -> dict[str, Run]:
             print(f"  {name} left out: its result differs")
             continue
         runs[name] = run
+    for run in case.yardsticks.values():
+        run()
     return runs
 
 
 def measure(runs: dict[str, Run], device: torch.device, rounds: int) -> dict[str, float]:
     once = {name: seconds(run, device, 1) for name, run in runs.items()}
     once |= {name: seconds(runs[name], device, 1) for name, value in once.items() if value < 0.1}
-    if max(once.values()) > 3:
-        rounds = min(rounds, 3)
     repeats = {name: max(1, int(0.03 / value)) for name, value in once.items()}
-    samples: dict[str, list[float]] = {name: [] for name in runs}
+    # All have run before, so a long call's first timing counts. Ten seconds of samples are enough.
+    samples = {name: [value] if value > 0.5 else [] for name, value in once.items()}
     for _ in range(rounds):
         for name, run in runs.items():
-            samples[name].append(seconds(run, device, repeats[name]))
+            if len(samples[name]) < rounds and sum(samples[name]) < 10:
+                samples[name].append(seconds(run, device, repeats[name]))
     return {name: statistics.median(values) for name, values in samples.items()}
 
 

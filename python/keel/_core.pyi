@@ -2,6 +2,7 @@
 
 import enum
 from collections.abc import Callable, Sequence
+from typing import overload
 
 import torch
 
@@ -279,19 +280,6 @@ def pair_distances_backward(
     grad_query: torch.Tensor | None,
     grad_ref: torch.Tensor | None,
 ) -> None: ...
-def pair_loss(
-    call: Call,
-    options: tuple[str, float, float, str, bool],
-    embeddings: torch.Tensor,
-    labels: torch.Tensor | None,
-    anchors: torch.Tensor | None,
-    positives: torch.Tensor | None,
-    negative_anchors: torch.Tensor | None,
-    negatives: torch.Tensor | None,
-    loss: torch.Tensor,
-    grad_embeddings: torch.Tensor | None,
-    totals: torch.Tensor,
-) -> None: ...
 
 class Group:
     def __init__(self, like: Context, rank: int, size: int) -> None: ...
@@ -312,15 +300,6 @@ class GroupCall:
         wrap_negative: bool,
         backward: bool = False,
     ) -> None: ...
-    def pair_loss(
-        self,
-        options: tuple[str, float, float, str, bool],
-        embeddings: torch.Tensor,
-        labels: torch.Tensor,
-        loss: torch.Tensor,
-        grad_embeddings: torch.Tensor | None,
-        totals: torch.Tensor,
-    ) -> None: ...
     def cross_entropy(
         self,
         options: tuple[str, int, float, float, float],
@@ -332,3 +311,124 @@ class GroupCall:
         denominator: torch.Tensor | None = None,
         summaries: torch.Tensor | None = None,
     ) -> tuple[int, int]: ...
+
+@overload
+def pair_loss(
+    call: Call,
+    options: tuple[str, float, float, float, str, bool, bool, bool, bool, bool, int],
+    embeddings: torch.Tensor,
+    ref_emb: torch.Tensor | None,
+    scale: torch.Tensor | None,
+    bias: torch.Tensor | None,
+    labels: torch.Tensor | None,
+    ref_labels: torch.Tensor | None,
+    anchors: torch.Tensor | None,
+    positives: torch.Tensor | None,
+    negative_anchors: torch.Tensor | None,
+    negatives: torch.Tensor | None,
+    loss: torch.Tensor,
+    totals: torch.Tensor | None,
+    grad_embeddings: torch.Tensor | None,
+    grad_ref_emb: torch.Tensor | None,
+    grad_scale: torch.Tensor | None,
+    grad_bias: torch.Tensor | None,
+) -> None: ...
+@overload
+def pair_loss(
+    call: GroupCall,
+    options: tuple[str, float, float, float, str, bool, bool, bool, bool, bool, int],
+    embeddings: torch.Tensor,
+    ref_emb: torch.Tensor | None,
+    scale: torch.Tensor | None,
+    bias: torch.Tensor | None,
+    labels: torch.Tensor | None,
+    ref_labels: torch.Tensor | None,
+    anchors: torch.Tensor | None,
+    positives: torch.Tensor | None,
+    negative_anchors: torch.Tensor | None,
+    negatives: torch.Tensor | None,
+    loss: torch.Tensor,
+    totals: torch.Tensor | None,
+    grad_embeddings: torch.Tensor | None,
+    grad_ref_emb: torch.Tensor | None,
+    grad_scale: torch.Tensor | None,
+    grad_bias: torch.Tensor | None,
+) -> None: ...
+@overload
+def linear_cross_entropy(
+    call: Call,
+    softmax: tuple[str, int, float, float, float],
+    head: tuple[float, int, bool | None, int],
+    input: torch.Tensor,
+    linear_weight: torch.Tensor,
+    linear_bias: torch.Tensor | None,
+    target: torch.Tensor,
+    weight: torch.Tensor | None,
+    divisor: torch.Tensor | None,
+    grad_loss: torch.Tensor | None,
+    loss: torch.Tensor | None,
+    grad_input: torch.Tensor | None,
+    grad_linear_weight: torch.Tensor | None,
+    grad_linear_bias: torch.Tensor | None,
+) -> None: ...
+@overload
+def linear_cross_entropy(
+    call: GroupCall,
+    softmax: tuple[str, int, float, float, float],
+    head: tuple[float, int, bool | None, int],
+    input: torch.Tensor,
+    linear_weight: torch.Tensor,
+    linear_bias: torch.Tensor | None,
+    target: torch.Tensor,
+    weight: torch.Tensor | None,
+    divisor: torch.Tensor | None,
+    grad_loss: torch.Tensor | None,
+    loss: torch.Tensor | None,
+    grad_input: torch.Tensor | None,
+    grad_linear_weight: torch.Tensor | None,
+    grad_linear_bias: torch.Tensor | None,
+) -> None: ...
+def linear_log_probs(
+    call: Call,
+    ignore_index: int,
+    softcap: float,
+    logit_scale: float,
+    input: torch.Tensor,
+    linear_weight: torch.Tensor,
+    linear_bias: torch.Tensor | None,
+    target: torch.Tensor,
+    log_probs: torch.Tensor | None = None,
+    entropy: torch.Tensor | None = None,
+    grad_log_probs: torch.Tensor | None = None,
+    grad_entropy: torch.Tensor | None = None,
+    grad_input: torch.Tensor | None = None,
+    grad_linear_weight: torch.Tensor | None = None,
+    grad_linear_bias: torch.Tensor | None = None,
+) -> None: ...
+
+class Lookup:
+    def __init__(
+        self, shape: Sequence[int], num_levels: int, radius: int, scale: float | None, stereo: bool
+    ) -> None: ...
+    def build(
+        self, call: Call, fmap1: torch.Tensor, fmap2: torch.Tensor, pyramid: torch.Tensor
+    ) -> None: ...
+    def build_backward(
+        self,
+        call: Call,
+        grad_pyramid: torch.Tensor,
+        grad_fmap1: torch.Tensor | None,
+        grad_fmap2: torch.Tensor | None,
+    ) -> None: ...
+    def forward(
+        self, call: Call, pyramid: torch.Tensor, coords: torch.Tensor, output: torch.Tensor
+    ) -> None: ...
+    def backward(
+        self,
+        call: Call,
+        pyramid: torch.Tensor,
+        coords: torch.Tensor,
+        grad_output: torch.Tensor,
+        grad_pyramid: torch.Tensor | None,
+        grad_coords: torch.Tensor | None,
+    ) -> None: ...

@@ -82,7 +82,7 @@ def _backward(ctx: Any, upstream: Tensor) -> list[Tensor | None]:
 
 _SCHEMA = (
     f"({_LAYER}, Tensor? weight, Tensor? divisor, Tensor? upstream, ScalarType dtype, "
-    f"ScalarType loss_dtype, bool[] needed, {_options.SOFTMAX_SCHEMA}, "
+    f"ScalarType loss_dtype, int[] needed, {_options.SOFTMAX_SCHEMA}, "
     f"{_options.HEAD_SCHEMA}) -> (Tensor, {_GRADIENTS})"
 )
 _loss_op = define(
@@ -135,7 +135,7 @@ def prepare(
         divisor = scalar("divisor", divisor).to(inputs.input.device, wide)
     elif divisor is not None:
         divisor = inputs.input.new_full((), number("divisor", divisor), dtype=wide)
-    needed = [False] * 3 if softmax.reduction == "none" else _ready.wanted(*inputs[:3])
+    needed = [0] * 3 if softmax.reduction == "none" else _ready.wanted(*inputs[:3])
     loss_dtype = wide if wide_loss or autocasts(inputs.input) else dtype
     return (
         *inputs[:3],

@@ -11,12 +11,19 @@ from keel._context import begin, begin_muted, fresh
 from keel._correlation import feature_maps
 from keel._operator import define, new_gradients, only
 
-# The arguments of _core.Lookup.
-_GEOMETRY = "SymInt[] shape, int num_levels, int radius, float? scale, bool stereo"
+# The maps' shape is no list, which TorchScript's tracer would not take.
+_GEOMETRY = (
+    "SymInt batch, SymInt channels, SymInt height, SymInt width, "
+    "int num_levels, int radius, float? scale, bool stereo"
+)
+
+
+def _kernel(geometry: tuple[Any, ...]) -> _core.Lookup:
+    return _core.Lookup(list(geometry[:4]), *geometry[4:])
 
 
 def _new_pyramid(fmap1: Tensor, fmap2: Tensor, dtype: torch.dtype, *geometry: Any) -> Tensor:
-    (batch, channels, height, width), num_levels, _, _, stereo = geometry
+    batch, channels, height, width, num_levels, _, _, stereo = geometry
     levels = sum(
         (height if stereo else height // 2**i) * (width // 2**i) for i in range(min(num_levels, 32))
     )
@@ -26,15 +33,16 @@ def _new_pyramid(fmap1: Tensor, fmap2: Tensor, dtype: torch.dtype, *geometry: An
 
 
 def _pyramid(fmap1: Tensor, fmap2: Tensor, dtype: torch.dtype, *geometry: Any) -> Tensor:
-    kernel = _core.Lookup(*geometry)
+    kernel = _kernel(geometry)
     pyramid = fresh(_new_pyramid(fmap1, fmap2, dtype, *geometry))
     kernel.build(begin(fmap1), fmap1, fmap2, pyramid)
     return pyramid
 
 
 def _new_map_gradients(
-    upstream: Tensor, needed: list[bool], dtype: torch.dtype, shape: list[int], *_: Any
+    upstream: Tensor, needed: list[bool], dtype: torch.dtype, *geometry: Any
 ) -> tuple[Tensor, ...]:
+    shape = geometry[:4]
     return tuple(upstream.new_empty(shape if wanted else (0,), dtype=dtype) for wanted in needed)
 
 
@@ -42,7 +50,7 @@ def _map_gradients(
     upstream: Tensor, needed: list[bool], dtype: torch.dtype, *geometry: Any
 ) -> tuple[Tensor, ...]:
     grads = _new_map_gradients(upstream, needed, dtype, *geometry)
-    _core.Lookup(*geometry).build_backward(
+    _kernel(geometry).build_backward(
         begin_muted(upstream), upstream.contiguous(), *_ready.to_write(needed, grads)
     )
     return grads
@@ -78,7 +86,7 @@ _map_gradients_op = define(
 def _new_samples(
     pyramid: Tensor, coords: Tensor, narrow: Tensor | None, dtype: torch.dtype, *geometry: Any
 ) -> Tensor:
-    shape, num_levels, radius, _, stereo = geometry
+    *shape, num_levels, radius, _, stereo = geometry
     channels = num_levels * (2 * radius + 1) ** (1 if stereo else 2)
     return coords.new_empty((shape[0], channels, *shape[2:]), dtype=dtype)
 
@@ -87,7 +95,7 @@ def _samples(
     pyramid: Tensor, coords: Tensor, narrow: Tensor | None, dtype: torch.dtype, *geometry: Any
 ) -> Tensor:
     """`narrow`, if given, is the pyramid in 16 bits."""
-    kernel = _core.Lookup(*geometry)
+    kernel = _kernel(geometry)
     samples = fresh(_new_samples(pyramid, coords, narrow, dtype, *geometry))
     kernel.forward(
         begin(coords), (pyramid if narrow is None else narrow).contiguous(), coords, samples
@@ -106,7 +114,7 @@ def _gradients(
     pyramid: Tensor, coords: Tensor, upstream: Tensor, needed: list[bool], *geometry: Any
 ) -> tuple[Tensor, ...]:
     grads = _new_gradients(pyramid, coords, upstream, needed)
-    _core.Lookup(*geometry).backward(
+    _kernel(geometry).backward(
         begin_muted(coords), pyramid.contiguous(), coords, upstream, *_ready.to_write(needed, grads)
     )
     return grads
@@ -160,7 +168,7 @@ class CorrelationPyramid:
         fmap1, fmap2 = feature_maps(fmap1=fmap1, fmap2=fmap2)
         self.num_levels, self.radius = integer("num_levels", num_levels), integer("radius", radius)
         scale = None if scale is None else number("scale", scale)
-        self._geometry = list(fmap1.shape), self.num_levels, self.radius, scale, bool(stereo)
+        self._geometry = *fmap1.shape, self.num_levels, self.radius, scale, bool(stereo)
         self._dtype, wide = fmap1.dtype, accumulator(fmap1.dtype)
         # A GPU multiplies in 16 bits. The gradients of many lookups still add up in f32.
         narrow = fmap1.is_cuda and self._dtype != wide

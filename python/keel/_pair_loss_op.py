@@ -98,7 +98,7 @@ def _backward(ctx: Any, upstream: Tensor) -> list[Tensor | None]:
 _op = define(
     "pair_loss",
     f"(Tensor embeddings, {', '.join(f'Tensor? {name}' for name in Inputs._fields[1:])}, "
-    f"ScalarType dtype, bool[] needed, {_options.PAIR_LOSS_SCHEMA}) "
+    f"ScalarType dtype, int[] needed, {_options.PAIR_LOSS_SCHEMA}) "
     f"-> ({', '.join(['Tensor'] * 6)})",
     lambda *arguments: compute(begin(arguments[0]), *arguments),
     _new_outputs,

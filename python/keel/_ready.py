@@ -11,19 +11,20 @@ from keel._context import fresh
 from keel._operator import define, plain, tracing
 
 
-def wanted(*inputs: Tensor | None) -> list[bool]:
+def wanted(*inputs: Tensor | None) -> list[int]:
+    """1 or 0 for each, as TorchScript's tracer takes no list of bools."""
     enabled = torch.is_grad_enabled() and not tracing()
-    return [enabled and x is not None and x.requires_grad for x in inputs]
+    return [int(enabled and x is not None and x.requires_grad) for x in inputs]
 
 
-def new_gradients(needed: Sequence[bool], *inputs: Any) -> list[Tensor]:
+def new_gradients(needed: Sequence[int], *inputs: Any) -> list[Tensor]:
     """Wide, so that a loss scale is applied before they are rounded. Those not needed are empty."""
     first, wide = inputs[0], accumulator(inputs[0].dtype)
     pairs = zip(needed, inputs, strict=True)
     return [first.new_empty(x.shape if given else (0,), dtype=wide) for given, x in pairs]
 
 
-def to_write(needed: Sequence[bool], grads: Sequence[Tensor]) -> list[Any]:
+def to_write(needed: Sequence[int], grads: Sequence[Tensor]) -> list[Any]:
     return [fresh(grad) if given else None for given, grad in zip(needed, grads, strict=True)]
 
 

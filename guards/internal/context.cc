@@ -17,7 +17,7 @@ ContextState::~ContextState() {
   if (gpu != nullptr && gpu->forked()) {
     // A forked child cannot use CUDA, even to clean up.
     [[maybe_unused]] const GpuQueue* const abandoned = gpu.release();
-    [[maybe_unused]] const auto* const handle = new std::shared_ptr<void>(std::move(cublas));
+    std::construct_at(&cublas);  // Forgets the handle.
     return;
   }
   const absl::StatusOr<DeviceGuard> guard = DeviceGuard::Enter(gpu ? device : Device::Cpu());

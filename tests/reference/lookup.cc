@@ -54,15 +54,17 @@ LookupResult Lookup(const LookupCase& c) {
         sum += c.input1[k + pixel] * c.input2[k + j];
       products.values.push_back(Real::Variable(c.scale * sum));
     }
+    const int64_t row = pixel / c.width;
     const Real x = Real::Variable(c.coords[place]),
-               y = Real::Variable(c.stereo ? pixel / c.width : c.coords[place + pixels]);
+               y = Real::Variable(c.stereo ? row : c.coords[place + pixels]);
     Real objective;
     Plane plane = products;
     for (int64_t level = 0, at = n * c.levels * side * down * pixels + pixel; level < c.levels;
          ++level, plane = plane.Pooled(c.stereo)) {
       for (int64_t i = 0; i < side * down; ++i, at += pixels) {
-        const Real value = plane.Bilinear(x / (1 << level) + (i / down - c.radius),
-                                          c.stereo ? y : y / (1 << level) + (i % down - c.radius));
+        const int64_t dx = i / down - c.radius, dy = i % down - c.radius;
+        const Real value =
+            plane.Bilinear(x / (1 << level) + dx, c.stereo ? y : y / (1 << level) + dy);
         result.output[at] = static_cast<double>(value.value);
         objective += c.upstream[at] * value;
       }

@@ -16,12 +16,8 @@ inline constexpr int64_t kCublasWorkspaceBytes = 32 << 20;
 
 namespace cublas {
 
-enum Status : int {
-  kSuccess = 0,
-  kAllocFailed = 3,
-  kInvalidValue = 7,
-  kNotSupported = 15
-};  // NOLINT(performance-enum-size)
+// NOLINTNEXTLINE(performance-enum-size): the library's is an int.
+enum Status : int { kSuccess = 0, kAllocFailed = 3, kInvalidValue = 7, kNotSupported = 15 };
 inline constexpr int kReal32F = 0, kReal64F = 1, kReal16F = 2, kReal16BF = 14;
 inline constexpr int kCompute32F = 68, kCompute64F = 70;
 inline constexpr int kTransposeA = 3, kTransposeB = 4;  // Attributes of a description.

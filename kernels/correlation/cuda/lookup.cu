@@ -102,7 +102,8 @@ __global__ void __launch_bounds__(kThreads, 3) LookupSamples(const __grid_consta
     int fetched_depth = 0, used_depth = 0;
     // Steps go through all channels for one kTile of taps, and then on to the next.
     const auto advance = [&](const Entry*& taps, int& depth) {
-      if ((depth += Stage::kDepth) < p.channels) return false;
+      depth += Stage::kDepth;
+      if (depth < p.channels) return false;
       depth = 0;
       taps += kTile;
       return true;

@@ -75,6 +75,23 @@ struct Vector {
   uint32_t words[4];
 };
 
+// Calls use(i, from[i] widened) for each i below kCount. It loads whole vectors where it can.
+template <int kCount, typename T, typename Use>
+__device__ __forceinline__ void ForElements(const T* from, Use use) {
+  constexpr int kSize = Vector<T>::kSize;
+  if (kCount % kSize == 0 && Aligned(from)) {
+    KEEL_UNROLL
+    for (int first = 0; first + kSize <= kCount; first += kSize) {
+      const Vector<T> vector = Vector<T>::Load(from + first);
+      KEEL_UNROLL
+      for (int i = 0; i < kSize; ++i) use(first + i, vector[i]);
+    }
+  } else {
+    KEEL_UNROLL
+    for (int i = 0; i < kCount; ++i) use(i, Widen(from[i]));
+  }
+}
+
 }  // namespace keel::internal
 
 #endif  // KEEL_KERNELS_COMMON_CUDA_VECTOR_CUH_

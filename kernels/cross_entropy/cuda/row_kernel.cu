@@ -57,11 +57,9 @@ class RowWorker {
       ForBatch(b, whole, [&](int k, int c) { batch_[k] = Vector<T>::Load(x_ + c); });
       Raise(s, Vector<T>::Largest(batch_));
       ForBatch(b, whole, [&](int k, int c) {
-        A q[kSize], below = 0;
-        LoadSoft(c, q);
-        KEEL_UNROLL
-        for (int i = 0; i < kSize; ++i) Add(s, batch_[k][i], c + i, q[i], below);
-        AddUniform(s, below, kSize);
+        A x[kSize];
+        Unpack(batch_[k], x);
+        Add(s, x, c);
       });
       if (keep && whole && b < plan_.cached_batches)
         ForBatch(b, whole, [&](int k, int) { batch_[k].Store(Cache(b, k)); });
@@ -71,9 +69,7 @@ class RowWorker {
     if (ragged_) add_batch(whole_batches_, false);
     ForEdges([&](int c) {
       Raise(s, Widen(x_[c]));
-      A below = 0;
-      Add(s, Widen(x_[c]), c, Soft(c), below);
-      AddUniform(s, below, 1);
+      Add(s, {Capped(Widen(x_[c]))}, c);
     });
     return s;
   }
@@ -91,25 +87,21 @@ class RowWorker {
         }
       }
       ForBatch(b, whole, [&](int k, int c) {
-        A values[kSize], q[kSize];
-        LoadSoft(c, q);
-        KEEL_UNROLL
-        for (int i = 0; i < kSize; ++i)
-          values[i] = Derivative(Capped(batch_[k][i]), c + i, q[i], max, slope, 0);
+        A x[kSize], values[kSize];
+        Unpack(batch_[k], x);
+        Derivatives(x, c, max, slope, 0, values);
         Store(grad + c, aligned, values);
       });
     };
     if (ragged_) write_batch(whole_batches_, false);
 #pragma unroll 1
     for (int b = whole_batches_ - 1; b >= 0; --b) write_batch(b, true);
-    ForEdges([&](int c) {
-      grad[c] = RoundTo<T>(Derivative(Capped(Widen(x_[c])), c, Soft(c), max, slope, 0));
-    });
+    ForEdges([&](int c) { WriteOne(Capped(Widen(x_[c])), c, max, slope, 0); });
   }
 
   // Writes the label's element again, with the hard part taken off before rounding.
   __device__ void WriteTarget(int c, const Summary<A>& s, const Slope<A>& slope) const {
-    Gradient()[c] = RoundTo<T>(Derivative(s.target, c, 0, s.max, slope, slope.hard));
+    WriteOne(s.target, c, s.max, slope, slope.hard);
   }
 
   __device__ void WriteZeros() const {
@@ -147,28 +139,14 @@ class RowWorker {
     for (int i = 0; i < kSize; ++i) to[i] = RoundTo<T>(values[i]);
   }
 
-  __device__ A Derivative(A x, int c, A q, A max, const Slope<A>& slope, A hard) const {
-    const A even = kUniform ? slope.dense * p_.f32.uniform : 0;
-    A value = Exp(x - max) * slope.softmax - (kUniform ? hard + even : hard);
-    if (kGeneral && p_.dense) value -= slope.dense * p_.DenseMass(begin_ + c, q);
-    if constexpr (kForm == RowForm::kCapped) return value * p_.TanhSlope(x);
-    return kGeneral ? value * p_.CapSlope(x) : value;
+  __device__ void WriteOne(A x, int c, A max, const Slope<A>& slope, A hard) const {
+    A value[1];
+    Derivatives({x}, c, max, slope, hard, value);
+    Gradient()[c] = RoundTo<T>(value[0]);
   }
 
   __device__ T* Cache(int b, int k) const {
     return DynamicShared<T>() + ((b * kBatchVectors + k) * blockDim.x + threadIdx.x) * kSize;
-  }
-
-  __device__ A Soft(int c) const {
-    return kGeneral && p_.soft ? Widen(p_.soft.At<T>(row_, 0)[begin_ + c]) : 0;
-  }
-
-  __device__ void LoadSoft(int c, A (&q)[kSize]) const {
-    const T* soft = p_.soft.At<T>(row_, 0) + begin_ + c;
-    const bool whole = kGeneral && p_.soft && Aligned(soft);
-    const Vector<T> vector = whole ? Vector<T>::Load(soft) : Vector<T>{};
-    KEEL_UNROLL
-    for (int i = 0; i < kSize; ++i) q[i] = whole ? vector[i] : Soft(c + i);
   }
 
   __device__ void Raise(Summary<A>& s, A x) const {
@@ -176,23 +154,68 @@ class RowWorker {
     s.Raise(larger, Exp(s.max - larger));
   }
 
-  // A uniform mass is added for a vector at a time, with minus its spread in `below`.
-  __device__ void Add(Summary<A>& s, A x, int c, A q, A& below) const {
-    x = Capped(x);
-    s.sum += Exp(x - s.max);
-    if (kGeneral && p_.dense) {
-      const A mass = p_.DenseMass(begin_ + c, q);
-      s.mass += mass;
-      s.spread += SpreadOf(mass, s.max, x);
-    }
-    if constexpr (kUniform) below += p_.f32.uniform * (x - s.max);
+  // The rest work on a vector's classes from c, or on one. kGeneral tests each option once for
+  // them.
+
+  __device__ void Unpack(const Vector<T>& vector, A (&x)[kSize]) const {
+    KEEL_UNROLL
+    for (int i = 0; i < kSize; ++i) x[i] = vector[i];
+    if (kGeneral && !p_.capped) return;
+    KEEL_UNROLL
+    for (A& value : x) value = Capped(value);
   }
 
-  __device__ void AddUniform(Summary<A>& s, A below, int count) const {
+  template <int kCount>
+  __device__ void DenseMasses(int c, A (&mass)[kCount]) const {
+    const Constants<A>& options = p_.constants<A>();
+    KEEL_UNROLL
+    for (A& value : mass) value = options.uniform;
+    if (p_.soft) {
+      ForElements<kCount>(p_.soft.At<const T>(row_, 0) + begin_ + c,
+                          [&](int i, A q) { mass[i] += options.keep * q; });
+    }
+    if (p_.weight != nullptr) {
+      ForElements<kCount>(static_cast<const A*>(p_.weight) + p_.first_class + begin_ + c,
+                          [&](int i, A weight) { mass[i] *= weight; });
+    }
+  }
+
+  template <int kCount>
+  __device__ void Add(Summary<A>& s, const A (&x)[kCount], int c) const {
+    KEEL_UNROLL
+    for (const A value : x) s.sum += Exp(value - s.max);
     if constexpr (kUniform) {
-      s.mass += p_.f32.uniform * count;
+      A below = 0;
+      KEEL_UNROLL
+      for (const A value : x) below += p_.f32.uniform * (value - s.max);
+      s.mass += p_.f32.uniform * kCount;
       s.spread -= below;
     }
+    if (!kGeneral || !p_.dense) return;
+    A mass[kCount];
+    DenseMasses(c, mass);
+    KEEL_UNROLL
+    for (int i = 0; i < kCount; ++i) {
+      s.mass += mass[i];
+      if (mass[i] != 0) s.spread -= mass[i] * (x[i] - s.max);  // As SpreadOf(), in one FMA.
+    }
+  }
+
+  template <int kCount>
+  __device__ void Derivatives(const A (&x)[kCount], int c, A max, const Slope<A>& slope, A hard,
+                              A (&values)[kCount]) const {
+    const A even = kUniform ? hard + slope.dense * p_.f32.uniform : hard;
+    KEEL_UNROLL
+    for (int i = 0; i < kCount; ++i) values[i] = Exp(x[i] - max) * slope.softmax - even;
+    if (kGeneral && p_.dense) {
+      A mass[kCount];
+      DenseMasses(c, mass);
+      KEEL_UNROLL
+      for (int i = 0; i < kCount; ++i) values[i] -= slope.dense * mass[i];
+    }
+    if (kGeneral ? !p_.capped : kForm != RowForm::kCapped) return;
+    KEEL_UNROLL
+    for (int i = 0; i < kCount; ++i) values[i] *= p_.TanhSlope(x[i]);
   }
 
   const Problem& p_;

@@ -25,4 +25,6 @@ for file in "$@"; do
       ;;
   esac
 done
+# The programs share most of their code, which only a window as large as this one can see.
+tar -c -C "$bundle" --remove-files bin | xz --lzma2=preset=1,dict=128MiB >"$bundle/bin.tar.xz"
 tar -czf "$output" -C "$scratch" keel_gpu_bundle

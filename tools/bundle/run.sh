@@ -14,6 +14,9 @@ results=$(readlink -m "${1:-keel_results}")
 steps=("${@:2}")
 ((${#steps[@]})) || steps=(devices tests benchmarks sanitizer python peers sweep)
 mkdir -p "$results" && : >"$results/summary.txt" && cp -f "$here/kernels.sha256" "$results" || exit 2
+if [[ -f $here/bin.tar.xz ]]; then
+  tar -xJf "$here/bin.tar.xz" -C "$here" && rm "$here/bin.tar.xz" || exit 2
+fi
 export KEEL_REQUIRE_GPU=${KEEL_REQUIRE_GPU:-1}
 python=${PYTHON:-python3}
 # PyTorch's wheels bring an NCCL and a cuBLAS, which are often the machine's only ones.

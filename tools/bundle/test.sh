@@ -9,19 +9,14 @@ PYTHON=$(keel_test_python)
 export PYTHON CUDA_VISIBLE_DEVICES=
 ./bazelw build //tools:gpu_bundle
 archive=$PWD/bazel-bin/tools/keel_gpu_bundle.tar.gz
-(($(stat -L -c %s "$archive") < 50000000))
+bytes=$(stat -L -c %s "$archive")
+echo "The bundle has $bytes bytes, and may have 50 million."
+((bytes < 50000000))
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 cd "$scratch"
 tar -xzf "$archive" --strip-components=1
 ls keel_kernels-*-cp312-abi3-*.whl peers/compare.py python/tests/conftest.py
-
-# Every library but the system's must come from the bundle.
-if LD_LIBRARY_PATH=$PWD/lib ldd bin/* | grep ' => ' | grep -vF " => $PWD/lib/" |
-  grep -vE 'lib(c|m|dl|rt|pthread|nccl)\.so'; then
-  exit 1
-fi
-LD_LIBRARY_PATH=lib bin/compare --quick --devices=cpu --benchmark_filter=forward/f32
 
 # exits STATUS COMMAND...
 exits() {
@@ -37,6 +32,13 @@ grep -q '^FAILED  *python: PyTorch sees no GPU' required/summary.txt
 KEEL_REQUIRE_GPU=0 exits 3 ./run.sh optional tests
 grep -q '^NOT RUN  *repeat_test' optional/summary.txt
 exits 1 grep '^ok' required/summary.txt optional/summary.txt
+
+# That has unpacked the programs. Every library but the system's must come from the bundle.
+if LD_LIBRARY_PATH=$PWD/lib ldd bin/* | grep ' => ' | grep -vF " => $PWD/lib/" |
+  grep -vE 'lib(c|m|dl|rt|pthread|nccl)\.so'; then
+  exit 1
+fi
+LD_LIBRARY_PATH=lib bin/compare --quick --devices=cpu --benchmark_filter=forward/f32
 
 # A test in which everything ran is "ok", and the archive names today's kernels.
 rm bin/*_test

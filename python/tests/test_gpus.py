@@ -1,5 +1,7 @@
 """Streams, CUDA graphs, PyTorch's allocator and several GPUs."""
 
+import gc
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -95,6 +97,7 @@ def test_a_gpu_fault_leaves_the_gradient_harmless_and_raises_at_a_later_call(gpu
 def test_workspace_comes_from_pytorchs_allocator_and_running_out_is_survived(gpu):
     x, y = torch.randn(200, 16, device=gpu), torch.arange(200, device=gpu) % 9
     want = keel.contrastive_loss(x, y)
+    gc.collect()  # Tracebacks of earlier tests hold tensors.
     torch.cuda.reset_peak_memory_stats(gpu)
     before = torch.cuda.memory_allocated(gpu)
     keel.contrastive_loss(x, y)

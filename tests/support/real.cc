@@ -4,6 +4,7 @@
 #include "gmock/gmock.h"
 #include "gtest/gtest.h"
 #include "guards/inventory.h"
+#include "hwy/targets.h"
 #include "tests/support/machine.h"
 
 namespace keel::testing {
@@ -29,5 +30,8 @@ void RequireGpus(int count) {
 int main(int argc, char** argv) {
   GTEST_FLAG_SET(death_test_style, "threadsafe");
   ::testing::InitGoogleMock(&argc, argv);
+  // The CPU kernels of older machines. Highway gives better instruction sets the lower bits.
+  if (argc == 2 && std::string_view(argv[1]) == "--avx2") hwy::DisableTargets(HWY_AVX2 - 1);
+  if (argc == 2 && std::string_view(argv[1]) == "--sse2") hwy::DisableTargets(HWY_SSE2 - 1);
   return RUN_ALL_TESTS();
 }

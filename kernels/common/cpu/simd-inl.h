@@ -42,9 +42,16 @@ HWY_INLINE Vec<Acc<T>> LoadWide(const T* from, int count = kLanes<Acc<T>>) {
   if constexpr (sizeof(T) == 2) {
     const hn::Rebind<uint16_t, decltype(d)> narrow;
     const auto* bits = reinterpret_cast<const uint16_t*>(from);
-    return hn::PromoteTo(d, hn::BitCast(hn::Rebind<HighwayType<T>, decltype(d)>(),
-                                        count == kLanes<float> ? hn::LoadU(narrow, bits)
-                                                               : hn::LoadN(narrow, bits, count)));
+    const auto loaded =
+        count == kLanes<float> ? hn::LoadU(narrow, bits) : hn::LoadN(narrow, bits, count);
+    const Vec<float> value =
+        hn::PromoteTo(d, hn::BitCast(hn::Rebind<HighwayType<T>, decltype(d)>(), loaded));
+    if constexpr (std::is_same_v<T, Half> && HWY_TARGET > HWY_AVX2) {
+      // Without F16C, Highway takes infinities and NaNs for numbers from 65536 up.
+      const auto special = hn::Ge(hn::Abs(value), Splat(65536.F));
+      return hn::Or(value, hn::IfThenElseZero(special, hn::Inf(d)));
+    }
+    return value;
   } else {
     return count == kLanes<T> ? hn::LoadU(d, from) : hn::LoadN(d, from, count);
   }
